@@ -4,7 +4,7 @@ import pytest
 import yaml
 from rig import ROOT
 
-from llamadeploy import yamlfile
+from llamadeploy import userfile
 from llamadeploy.errors import InvalidInput
 from llamadeploy.profile.catalog import files_by_name
 from llamadeploy.profile.loader import load
@@ -153,7 +153,7 @@ def test_a_pasted_link_becomes_a_source():
         ("extends: [a]", ["mine.yaml:2", "`extends`"]),
         ("extends: mine.yaml", ["circle", "mine.yaml -> mine.yaml"]),
         ("env: &a {x: *a}", ["mine.yaml:2", "alias"]),
-        ("#" * yamlfile.MAX_BYTES, ["mine.yaml", "KiB"]),
+        ("#" * userfile.MAX_BYTES, ["mine.yaml", "KiB"]),
     ],
     ids=lambda value: value[:30] if isinstance(value, str) else "",
 )

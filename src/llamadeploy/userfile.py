@@ -1,7 +1,9 @@
 """What a user wrote, with the place of each value, so that an error can name it."""
 
+import codecs
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
@@ -9,6 +11,7 @@ from pydantic import BaseModel, ValidationError
 from llamadeploy.errors import InvalidInput, suggest
 
 Key = tuple[str | int, ...]
+MAX_BYTES = 256 * 1024
 
 
 class Unquoted(str):
@@ -25,6 +28,24 @@ class Document:
         while key and key not in self.places:
             key = key[:-1]
         return self.places.get(key, "input")
+
+
+def read_text(path: Path, cause: str) -> str:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InvalidInput(cause, f"{path}: {error.strerror}.", "Check the path.") from error
+    if len(raw) > MAX_BYTES:
+        raise InvalidInput(
+            cause, f"{path} is over {MAX_BYTES // 1024} KiB.", "Give the path of a text file."
+        )
+    utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return raw.decode("utf-16" if utf16 else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise InvalidInput(cause, f"{path}:{line}: not UTF-8.", "Save it as UTF-8.") from error
 
 
 def explain(

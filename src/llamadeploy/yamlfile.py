@@ -4,38 +4,21 @@ Scalars are kept as text and typed by the schema that reads them, so `on`, `1e3`
 commit mean what their key needs. Every value remembers where it stood, for error messages.
 """
 
-import codecs
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from llamadeploy.errors import InvalidInput
-from llamadeploy.userfile import Document, Key, Unquoted
+from llamadeploy.userfile import Document, Key, Unquoted, read_text
 
-MAX_BYTES = 256 * 1024
 MAX_VALUES = 10_000  # counted after aliases are expanded
 MAX_DEPTH = 20
 
 
 def read(path: Path, cause: str) -> Document:
-    try:
-        with path.open("rb") as file:
-            raw = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise InvalidInput(cause, f"{path}: {error.strerror}.", "Check the path.") from error
-    if len(raw) > MAX_BYTES:
-        raise InvalidInput(
-            cause, f"{path} is over {MAX_BYTES // 1024} KiB.", "Give the path of a YAML file."
-        )
-    utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = raw.decode("utf-16" if utf16 else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise InvalidInput(cause, f"{path}:{line}: not UTF-8.", "Save it as UTF-8.") from error
     reader = _Reader(str(path), cause)
-    values = reader.parse(text)
+    values = reader.parse(read_text(path, cause))
     if not isinstance(values, dict | None):
         raise InvalidInput(cause, f"{path} is not a set of keys.", "Write `key: value` lines.")
     return Document(values or {}, {**reader.places, (): str(path)})
