@@ -1,0 +1,96 @@
+"""Who holds a port, and how to make it let go."""
+
+import re
+import shlex
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from llamadeploy.engine import Engine
+from llamadeploy.errors import Failure
+
+_ANYWHERE = ("", "0.0.0.0", "::")
+_OR_MOVE = "Or choose another --port."
+
+
+def find(bind: str, port: int) -> tuple[str, str | None]:
+    """Its name, and a fix where there is more to say than to stop it."""
+    process = _listener(bind, port)
+    name = "another program"
+    with suppress(psutil.Error):
+        name = f"{process.name()} (process {process.pid})" if process else name
+    engine = Engine()
+    problem = engine.problem()
+    if problem and problem.cause == "docker-permission" and not process:
+        return name, f"If it is a container, `sudo docker ps` names it; stop that. {_OR_MOVE}"
+    if not problem or problem.cause == "compose-missing":
+        with suppress(Failure, psutil.Error):
+            if found := _container(engine, bind, port, process):
+                container, sure = found
+                return ("" if sure else "what seems to be ") + _name(container), _fix(container)
+    return name, None
+
+
+def _clash(bind: str, other: str) -> bool:
+    return bind == other or bind in _ANYWHERE or other in _ANYWHERE
+
+
+def _listener(bind: str, port: int) -> psutil.Process | None:
+    """Only root is told of another user's."""
+    with suppress(psutil.Error):
+        for each in psutil.net_connections("tcp"):
+            listening = each.status == psutil.CONN_LISTEN and each.laddr[1:] == (port,)
+            if listening and each.laddr and each.pid and _clash(bind, each.laddr[0]):
+                return psutil.Process(each.pid)
+    return None
+
+
+def _container(
+    engine: Engine, bind: str, port: int, process: psutil.Process | None
+) -> tuple[dict[str, Any], bool] | None:
+    """As `docker inspect` gives it, and whether it is certain to be the one."""
+    with engine.api() as api:
+        running = api.containers()
+        for each in running:
+            for published in each["Ports"] or ():
+                same = (published.get("PublicPort"), published["Type"]) == (port, "tcp")
+                if same and _clash(bind, published.get("IP", "")):
+                    return dict(api.inspect_container(each["Id"])), True
+        on_host = [each["Id"] for each in running if each["HostConfig"]["NetworkMode"] == "host"]
+        inspected = [dict(api.inspect_container(each)) for each in on_host]
+    if process:
+        family = {each.pid for each in (process, *process.parents())}
+        return next(((each, True) for each in inspected if each["State"]["Pid"] in family), None)
+    for each in inspected:
+        words = " ".join([*each["Args"], *(each["Config"]["Env"] or ())])
+        if re.search(rf"(?i:port)[ =]{port}\b", words):
+            return each, False
+    return None
+
+
+def _name(container: dict[str, Any]) -> str:
+    project = (container["Config"]["Labels"] or {}).get("com.docker.compose.project")
+    of_project = f" of the Compose project `{project}`" if project else ""
+    return f"the container `{container['Name'].lstrip('/')}`{of_project}"
+
+
+def _fix(container: dict[str, Any]) -> str:
+    name, labels = container["Name"].lstrip("/"), container["Config"]["Labels"] or {}
+    if owner := re.search(r"/deployments/([^/]+)", labels.get("llamadeploy.owner", "")):
+        state = Path(owner.string[: owner.start()])
+        down = f"llamadeploy down --name {owner[1]}"
+        return f"It is llamadeploy's, with its state in {state}: run `{down}` for it. {_OR_MOVE}"
+    # Not `docker compose down`, which takes the project's other services with it.
+    stop, config = f"docker stop {shlex.quote(name)}", container["HostConfig"]
+    if (config.get("RestartPolicy") or {}).get("Name") == "always":
+        both = f"docker update --restart=no {shlex.quote(name)} && {stop}"
+        fix = f"Run `{both}`; a stop alone lasts only until Docker next starts."
+    elif config.get("AutoRemove"):
+        fix = f"Run `{stop}`, which also removes it, as it was started with --rm."
+    else:
+        fix = f"Run `{stop}`; `docker start {shlex.quote(name)}` brings it back."
+    if folder := labels.get("com.docker.compose.project.working_dir"):
+        fix += f" Let nothing run `docker compose up` in {folder} again."
+    return f"{fix} {_OR_MOVE}"
