@@ -1,6 +1,7 @@
 """profiles and render."""
 
 import json
+import sys
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
@@ -18,7 +19,7 @@ app.add_typer(profiles, name="profiles")
 
 @profiles.callback(invoke_without_command=True)
 def _profiles(context: typer.Context, as_json: options.Json = False) -> None:
-    """List, show and check profiles."""
+    """List, show, check and import profiles."""
     if not context.invoked_subcommand:
         list_profiles(context, as_json)
 
@@ -90,6 +91,49 @@ def check(
         output.json_result(facts)
     else:
         output.table([(each.name, "ok") for each in loaded])
+
+
+@profiles.command("import")
+def import_profile(
+    file: Annotated[
+        str | None, typer.Argument(metavar="[FILE.env]", help="A shell deployment's config file.")
+    ] = None,
+    command: Annotated[
+        str | None,
+        typer.Option(
+            "--command", metavar="TEXT", help="A llama-server or `docker run` line; - for stdin."
+        ),
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Print a profile made from a .env file or a pasted command."""
+    from pathlib import Path
+
+    from llamadeploy.profile import loader
+    from llamadeploy.userfile import MAX_BYTES
+
+    if file is not None and command is None:
+        from llamadeploy.profile.imports import deployment
+
+        imported = deployment.read(loader.absolute(file, Path.cwd()))
+    elif command is not None and file is None:
+        from llamadeploy.profile.imports import command as pasted
+
+        if command == "-":  # as UTF-8, whatever the locale
+            command = sys.stdin.buffer.read(MAX_BYTES + 1).decode(errors="surrogateescape")
+        imported = pasted.read(command)
+    else:
+        fix = "Put the whole command in single quotes, or pipe it to --command -."
+        raise InvalidInput("invalid-usage", "Give either a .env file or --command.", fix)
+    for note in imported.notes:
+        output.reporter.step(note)
+    for warning in imported.warnings:
+        output.reporter.warn(warning)
+    if as_json:
+        remarks = {"warnings": imported.warnings, "notes": imported.notes}
+        output.json_result({"profile": imported.values, "yaml": imported.as_yaml(), **remarks})
+    else:
+        output.verbatim(imported.as_yaml())
 
 
 @profiles.command()

@@ -22,5 +22,25 @@ def files_by_name(user_dirs: Sequence[Path] = ()) -> dict[str, list[Path]]:
     return dict(sorted(found.items()))
 
 
+def is_env_file(name: str) -> bool:
+    """`qwen.env`, `.env` or `.env.production`."""
+    name = Path(name).name.lower()
+    return name.endswith(".env") or (name.startswith(".env.") and not name.endswith(SUFFIXES))
+
+
+def is_path(spec: str, user_dirs: Sequence[Path] = ()) -> bool:
+    """Whether it names a profile's file, as opposed to a profile."""
+    if "/" in spec or spec.endswith(SUFFIXES):
+        return True
+    return is_env_file(spec) and (Path(spec).is_file() or spec not in files_by_name(user_dirs))
+
+
+def name_of(path: Path) -> str:
+    """A bare `.env` goes by its folder's name, as a Compose project does."""
+    if path.name == ".env":
+        return path.parent.name.lstrip(".") or "env"
+    return path.name.removeprefix(".env.") if path.stem == ".env" else path.stem
+
+
 def is_builtin(path: Path) -> bool:
     return path.parent == builtin_dir()

@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from llamadeploy import paths, userfile, yamlfile
 from llamadeploy.errors import InvalidInput, suggest
 from llamadeploy.profile import catalog
+from llamadeploy.profile.imports.imported import Imported
 from llamadeploy.profile.schema import Profile
 from llamadeploy.userfile import Document, Unquoted
 from llamadeploy.weights.source import Role
@@ -27,21 +28,24 @@ class Loaded:
     # A built-in's draft only adds speed, so the model serves without it if it is gone.
     optional: Role | None = None
     warnings: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()  # how a .env file was read
 
 
 def load(spec: str, overrides: Sequence[str] = (), user_dirs: Sequence[Path] = ()) -> Loaded:
-    """`spec` is a name, a YAML path, a GGUF path or an hf:// source."""
+    """`spec` is a name, a YAML or .env path, a GGUF path or an hf:// source."""
     if is_model(spec):
         name, path = re.sub(r"(-\d{5}-of-\d{5})?\.gguf$", "", Path(spec).name), None
         layers = [_anchored(Document({"model": spec}, {(): "PROFILE"}), Path.cwd())]
     else:
         path = _find(spec, Path.cwd(), user_dirs, child=None, place=None)
-        name, layers = path.stem, chain_of(path, user_dirs, ())
+        name, layers = catalog.name_of(path), chain_of(path, user_dirs, ())
     warnings = [
         f"{Path(layer.place(())).stem} is deprecated: {layer.values['deprecated']}"
         for layer in layers
         if layer.values.get("deprecated")
     ]
+    # A .env file extends nothing, so it can only be the first.
+    imported = layers[0] if isinstance(layers[0], Imported) else Imported()
     for parent in layers[:-1]:
         parent.values = {k: v for k, v in parent.values.items() if k not in _NOT_INHERITED}
     merged = Document()
@@ -56,7 +60,9 @@ def load(spec: str, overrides: Sequence[str] = (), user_dirs: Sequence[Path] = (
         raise userfile.explain(error, Profile, merged, _CAUSE, hint) from error
     draft_file = Path(merged.place(("draft", "model")).rpartition(":")[0])
     optional: Role | None = "draft" if catalog.is_builtin(draft_file) else None
-    return Loaded(name, profile, path, optional, tuple(warnings))
+    return Loaded(
+        name, profile, path, optional, (*warnings, *imported.warnings), tuple(imported.notes)
+    )
 
 
 def is_model(spec: str) -> bool:
@@ -69,7 +75,7 @@ def _find(
     spec: str, base: Path, user_dirs: Sequence[Path], child: Path | None, place: str | None
 ) -> Path:
     prefix = f"{place}: `extends`: " if place else ""
-    if "/" in spec or spec.endswith(catalog.SUFFIXES):
+    if catalog.is_path(spec, user_dirs):
         path = absolute(spec, base)
         if not path.is_file():
             hub = f" For a Hub repository, write hf://{spec}" if spec.count("/") == 1 else ""
@@ -95,6 +101,10 @@ def chain_of(path: Path, user_dirs: Sequence[Path], children: tuple[Path, ...]) 
         cycle = " -> ".join(p.name for p in (*children, path))
         message = f"{children[-1]}: `extends` goes in a circle: {cycle}."
         raise InvalidInput(_CAUSE, message, "Remove `extends` from one of them.")
+    if catalog.is_env_file(path.name):
+        from llamadeploy.profile.imports import deployment  # few commands need its parser
+
+        return [deployment.read(path)]
     document = _anchored(yamlfile.read(path, _CAUSE), path.parent)
     parent = document.values.get("extends")
     if not parent or not isinstance(parent, str):  # the schema refuses any other type

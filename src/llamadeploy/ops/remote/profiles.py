@@ -10,6 +10,7 @@ import yaml
 from llamadeploy import yamlfile
 from llamadeploy.ops.remote.luggage import Luggage
 from llamadeploy.profile import catalog, loader
+from llamadeploy.profile.imports.imported import Imported
 from llamadeploy.userfile import Unquoted
 
 _CAUSE = "invalid-profile"
@@ -27,7 +28,7 @@ def pack(
 def _pack_spec(
     spec: str, overrides: Sequence[str], user_dirs: Sequence[Path], luggage: Luggage
 ) -> str:
-    is_path = "://" not in spec and ("/" in spec or spec.endswith(catalog.SUFFIXES))
+    is_path = "://" not in spec and catalog.is_path(spec, user_dirs)
     if is_path and spec.startswith(("/", "~")) and not luggage.is_here(spec, Path.cwd()):
         return spec
     if not (is_path or loader.is_model(spec) or spec in catalog.files_by_name(user_dirs)):
@@ -46,12 +47,20 @@ def _pack_spec(
         if catalog.is_builtin(path):
             below = path.stem
             continue
-        values = yamlfile.read(path, _CAUSE).values
+        if isinstance(layer, Imported):
+            # As YAML: the file may hold secrets, and its paths and variables are this machine's.
+            values, name = layer.values, f"{catalog.name_of(path)}.yaml"
+            for warning in layer.warnings:
+                luggage.reporter.warn(warning)
+            for note in layer.notes:
+                luggage.reporter.step(note)
+        else:
+            values, name = yamlfile.read(path, _CAUSE).values, path.name
         for holder, key in _pack_files(values, path.parent, luggage, used):
             holder[key] = luggage.beside(holder[key])
         if below:
             values["extends"] = luggage.beside(below) if "/" in below else below
-        below = luggage.add_text(path.name, _dump(values))
+        below = luggage.add_text(name, _dump(values))
     return below or spec
 
 

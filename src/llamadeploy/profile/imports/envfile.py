@@ -1,0 +1,56 @@
+"""The assignments in a .env file."""
+
+import io
+import os
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from dotenv.parser import parse_stream
+
+from llamadeploy import userfile
+from llamadeploy.profile.imports import variables
+from llamadeploy.profile.imports.imported import CAUSE, Given
+
+
+@dataclass
+class EnvFile:
+    assignments: list[tuple[str, Given]] = field(default_factory=list)
+    referred_to: set[str] = field(default_factory=set)  # by the values of later lines
+
+    def lookup(self, name: str) -> str | None:
+        for key, given in reversed(self.assignments):
+            if key == name:
+                self.referred_to.add(name)
+                if given.problem:
+                    raise variables.Unexpandable(given.problem)
+                return given.text
+        return os.environ.get(name)
+
+    def expanded(self, given: Given) -> Given:
+        try:
+            text = variables.expand(given.text, self.lookup)
+        except variables.Unexpandable as error:
+            return Given("", given.place, str(error))
+        if len(text) > userfile.MAX_BYTES:  # each line may double the one before
+            return Given("", given.place, "it expands to too long a text")
+        return given.but(text)
+
+
+def read(path: Path) -> EnvFile:
+    """No error quotes its line, which may hold a secret."""
+    found = EnvFile()
+    for binding in parse_stream(io.StringIO(userfile.read_text(path, CAUSE))):
+        source = binding.original.string
+        # The parser counts from the blank lines before it.
+        blank = source[: len(source) - len(source.lstrip())]
+        line = binding.original.line + len(re.findall(r"\r\n|\r|\n", blank))
+        given = Given(binding.value or "", f"{path}:{line}")
+        if binding.key is None and not binding.error:
+            continue
+        if binding.value is None or not re.fullmatch(r"[\w.-]+", binding.key or ""):
+            fix = "Close any quote, start a comment with #, and leave out shell commands."
+            raise given.refuse("not a KEY=value line", fix)
+        literal = source.partition("=")[2].lstrip().startswith("'")
+        found.assignments.append((binding.key or "", given if literal else found.expanded(given)))
+    return found

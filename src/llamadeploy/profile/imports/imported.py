@@ -1,0 +1,97 @@
+"""What an import is made from, and what it comes to."""
+
+import json
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from llamadeploy import userfile
+from llamadeploy.errors import InvalidInput
+from llamadeploy.profile.schema import Profile
+
+CAUSE = "invalid-profile"
+_TRUTH = {
+    **dict.fromkeys(("on", "true", "yes", "1", "enabled"), True),
+    **dict.fromkeys(("off", "false", "no", "0", "disabled"), False),
+}
+
+
+@dataclass(frozen=True)
+class Given:
+    """A word or a value, and where it stood."""
+
+    text: str
+    place: str
+    # Why it could not be expanded. That matters only if it is used: an API key is not.
+    problem: str | None = None
+
+    @property
+    def value(self) -> str:
+        if self.problem:
+            raise self.refuse(self.problem, "Write the value out.")
+        if "\0" in self.text:
+            raise self.refuse("it holds a NUL character", "Save it as UTF-8.")
+        return self.text
+
+    @property
+    def truth(self) -> bool | None:
+        return _TRUTH.get(self.value.lower())
+
+    def require_truth(self) -> bool:
+        if self.truth is None:
+            raise self.refuse(f"{self.text!r:.80} should be on or off", "Correct it.")
+        return self.truth
+
+    def but(self, text: str) -> "Given":
+        return Given(text, self.place, self.problem)
+
+    def named(self, name: str) -> "Given":
+        return Given(self.text, f"{self.place}: {name}", self.problem)
+
+    def refuse(self, problem: str, fix: str) -> InvalidInput:
+        return InvalidInput(CAUSE, f"{self.place}: {problem}.", fix)
+
+
+@dataclass
+class Imported(userfile.Document):
+    """A profile's values. Warnings say what is left out or will differ; notes, how it was read."""
+
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    def give(self, dotted: str, value: Any, origin: Given) -> None:
+        key = tuple(dotted.split(".", 1))
+        holder = self.values.setdefault(key[0], {}) if key[1:] else self.values
+        holder[key[-1]] = value
+        self.places[key] = origin.place
+        self.places.setdefault(key[:1], origin.place)
+
+    def note(self, about: Given, text: str) -> None:
+        self.notes.append(f"{about.place}: {text}")
+
+    def warn(self, about: Given, text: str) -> None:
+        self.warnings.append(f"{about.place}: {text}")
+
+    def validate(self) -> None:
+        """Also turns each value into its plain form, which is what is printed and what is run."""
+        try:
+            profile = Profile.model_validate(self.values)
+        except ValidationError as error:
+            hint = "docs/moving.md says what each setting becomes."
+            failure = userfile.explain(error, Profile, self, CAUSE, hint)
+            if not error.errors()[0]["loc"]:  # keys that disagree: say where each came from
+                keys = [k for k in re.findall(r"`(\w+)", failure.message) if (k,) in self.places]
+                failure.evidence = tuple(f"`{k}` is from {self.places[k,]}" for k in keys)
+            raise failure from error
+        self.values = profile.model_dump(mode="json", exclude_unset=True)
+
+    def as_yaml(self) -> str:
+        remarks = [f"warning: {text}" for text in self.warnings] + self.notes
+        printable = ("".join(c if c.isprintable() else " " for c in text) for text in remarks)
+        # Unescaped, some control characters would be read back as line breaks.
+        readable = json.dumps(self.values, ensure_ascii=False).isprintable()
+        body = yaml.safe_dump(self.values, sort_keys=False, allow_unicode=readable, width=1 << 20)
+        return "".join(f"# {text}\n" for text in printable) + body

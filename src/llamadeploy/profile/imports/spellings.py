@@ -1,0 +1,97 @@
+"""llama-server's flags and variables, by what they set.
+
+A setting is a profile's key, or else a name that `translate` knows. In each entry, a word in
+capitals is the flag's variable, less `LLAMA_ARG_`.
+"""
+
+import re
+
+_VALUES = {
+    "model": "-m --model MODEL -mu --model-url MODEL_URL",
+    "repo": "-hf -hfr --hf-repo HF_REPO",
+    "repo_file": "-hff --hf-file HF_FILE",
+    "mmproj": "-mm --mmproj MMPROJ -mmu --mmproj-url MMPROJ_URL",
+    "alias": "-a --alias ALIAS",
+    "bind": "--host HOST",
+    "port": "--port PORT",
+    "device": "-dev --device DEVICE",
+    "gpu_layers": "-ngl --gpu-layers --n-gpu-layers N_GPU_LAYERS",
+    "override_tensors": "-ot --override-tensor OVERRIDE_TENSOR",
+    "experts": "-ncmoe --n-cpu-moe N_CPU_MOE",
+    "fit": "-fit --fit FIT",
+    "load_mode": "-lm --load-mode LOAD_MODE",
+    "context": "-c --ctx-size CTX_SIZE",
+    "max_tokens": "-n --predict --n-predict N_PREDICT",
+    "parallel": "-np --parallel N_PARALLEL",
+    "batch": "-b --batch-size BATCH",
+    "ubatch": "-ub --ubatch-size UBATCH",
+    "flash_attention": "-fa --flash-attn FLASH_ATTN",
+    "cache_type_k": "-ctk --cache-type-k CACHE_TYPE_K",
+    "cache_type_v": "-ctv --cache-type-v CACHE_TYPE_V",
+    "threads": "-t --threads THREADS",
+    "threads_batch": "-tb --threads-batch",
+    "threads_http": "--threads-http THREADS_HTTP",
+    "poll": "--poll",
+    "cache_ram": "-cram --cache-ram CACHE_RAM",
+    "cache_reuse": "--cache-reuse CACHE_REUSE",
+    "context_checkpoints": "-ctxcp --ctx-checkpoints --swa-checkpoints CTX_CHECKPOINTS",
+    "slots": "--slot-save-path SLOT_SAVE_PATH",
+    "sleep_idle": "--sleep-idle-seconds",
+    "image_min_tokens": "--image-min-tokens IMAGE_MIN_TOKENS",
+    "image_max_tokens": "--image-max-tokens IMAGE_MAX_TOKENS",
+    "image_batch_tokens": "--mtmd-batch-max-tokens MTMD_BATCH_MAX_TOKENS",
+    "reasoning": "-rea --reasoning REASONING",
+    "chat_template_file": "--chat-template-file CHAT_TEMPLATE_FILE",
+    "chat_template_kwargs": "--chat-template-kwargs CHAT_TEMPLATE_KWARGS",
+    "verbosity": "-lv --verbosity --log-verbosity LOG_VERBOSITY",
+    "draft.type": "--spec-type SPEC_TYPE",
+    "draft.model": "-md --model-draft --spec-draft-model MODEL_DRAFT SPEC_DRAFT_MODEL",
+    "draft.repo": "-hfd -hfrd --hf-repo-draft --spec-draft-hf HFD_REPO SPEC_DRAFT_HF_REPO",
+    "draft.n_max": "--spec-draft-n-max --draft --draft-n --draft-max DRAFT_MAX SPEC_DRAFT_N_MAX",
+    "draft.n_min": "--spec-draft-n-min --draft-min --draft-n-min DRAFT_MIN SPEC_DRAFT_N_MIN",
+    "draft.p_min": "--spec-draft-p-min --draft-p-min DRAFT_P_MIN SPEC_DRAFT_P_MIN",
+    "draft.gpu_layers": "-ngld --gpu-layers-draft --n-gpu-layers-draft --spec-draft-ngl "
+    "N_GPU_LAYERS_DRAFT",
+    "draft_device": "-devd --device-draft --spec-draft-device",
+    "api_key": "--api-key --api-key-file API_KEY API_KEY_FILE",
+    "hub_token": "-hft --hf-token",
+    "log_file": "--log-file LOG_FILE",
+    "tls_key": "--ssl-key-file SSL_KEY_FILE",
+    "tls_cert": "--ssl-cert-file SSL_CERT_FILE",
+    "api_prefix": "--api-prefix API_PREFIX",
+    "router": "--models-preset --models-dir MODELS_PRESET MODELS_DIR",
+}
+# These take no value: the spellings that turn each on, and those that turn it off.
+_SWITCHES = {
+    "mmap": ("--mmap MMAP", "--no-mmap NO_MMAP"),
+    "mlock": ("--mlock MLOCK", ""),
+    "direct_io": ("-dio --direct-io DIO", "-ndio --no-direct-io"),
+    "cpu_moe": ("-cmoe --cpu-moe CPU_MOE", ""),
+    "no_host": ("--no-host NO_HOST", ""),
+    "jinja": ("--jinja JINJA", "--no-jinja NO_JINJA"),
+    "embeddings": ("--embedding --embeddings EMBEDDINGS", ""),
+    "mmproj_auto": ("--mmproj-auto MMPROJ_AUTO", "--no-mmproj --no-mmproj-auto NO_MMPROJ"),
+    "mmproj_offload": ("--mmproj-offload MMPROJ_OFFLOAD", "--no-mmproj-offload"),
+    "metrics": ("--metrics ENDPOINT_METRICS", ""),
+    "log_format": ("--log-disable --log-jsonl LOG_JSONL", ""),
+}
+
+TAKES_VALUE = {word: setting for setting, words in _VALUES.items() for word in words.split()}
+SWITCHES = {
+    word: (setting, state)
+    for setting, pair in _SWITCHES.items()
+    for words, state in zip(pair, (True, False), strict=True)
+    for word in words.split()
+}
+# Flags with no key of their own, whose value is a path.
+NAMES_A_FILE = re.compile(
+    r"--((lora|control-vector)(-scaled)?|lookup-cache-\w+|(.+-)?(file|path|dir))|-jf"
+)
+_SECRET = re.compile(
+    r"(^|[-_])(api_?key|key|token|secret|pass(word|wd)?|credentials?|connect.code|servers.json)$",
+    re.IGNORECASE,
+)
+
+
+def is_secret(name: str) -> bool:
+    return bool(_SECRET.search(name))

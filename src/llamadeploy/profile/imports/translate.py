@@ -1,0 +1,203 @@
+"""From a server's settings to a profile's keys. Each setting becomes one, or is remarked on."""
+
+import ipaddress
+import json
+
+from llamadeploy.profile.imports import sources
+from llamadeploy.profile.imports.imported import Given, Imported
+from llamadeploy.profile.imports.invocation import Invocation
+
+_LEFT_OUT = {
+    "api_key": "no profile holds a secret. `up --auth` makes a new key, which clients will need",
+    "hub_token": "no profile holds a secret. Set HF_TOKEN where you run llamadeploy",
+    "log_file": "the proof reads the log. `llamadeploy logs` shows it",
+    "log_format": "the proof reads the log",
+    "tls_key": "TLS is the gateway's. Give `up` --tls-key",
+    "tls_cert": "TLS is the gateway's. Give `up` --tls-cert",
+    "api_prefix": "the API is served at the root. A proxy in front can add a prefix",
+}
+# The numbers that tell llama-server to choose, which a profile says by leaving the key out.
+_ITS_OWN_CHOICE = {
+    "threads": ("-1", "0"),
+    "threads_batch": ("-1", "0"),
+    "threads_http": ("-1", "0"),
+    "parallel": ("-1",),
+    "sleep_idle": ("-1",),
+    "image_min_tokens": ("-1", "0"),
+    "image_max_tokens": ("-1", "0"),
+    "image_batch_tokens": ("0",),
+    "load_mode": ("auto",),
+}
+_DRAFT_TYPES = {"draft-mtp": "mtp", "mtp": "mtp", "draft-simple": "simple"}
+_DRAFT_NUMBERS = ("n_max", "n_min", "p_min", "gpu_layers")
+
+
+def translate(invocation: Invocation) -> Imported:
+    out, settings = invocation.out, invocation.settings
+    if router := settings.get("router"):
+        fix = "Make a profile for each model, and run `llamadeploy router PROFILE...`."
+        raise router.refuse("this starts a router, which is not one profile", fix)
+    # Each takes its settings away; those that are left are the keys of the same name.
+    for step in (_model, _draft, _device, _experts, _load_mode, _template, _managed):
+        step(invocation)
+    for key, given in settings.items():
+        if given.value in _ITS_OWN_CHOICE.get(key, ()):
+            out.note(given, f"{given.value} leaves the choice to the server, as no key does.")
+        else:
+            out.give(key, _plain(key, given), given)
+    if extra := invocation.extra_args:
+        out.give("extra_args", [arg.value for arg in extra], extra[0])
+        out.places |= {("extra_args", index): arg.place for index, arg in enumerate(extra)}
+    out.validate()
+    bind = out.values.get("bind")
+    if bind and not ipaddress.ip_address(bind).is_loopback:
+        out.warn(
+            settings["bind"],
+            f"On {bind}, clients will now need an API key. `up` makes one, and `status` names its "
+            "file; `up --no-auth` leaves the server open.",
+        )
+    return out
+
+
+def _plain(key: str, given: Given) -> object:
+    if key in ("fit", "no_host", "jinja", "embeddings"):
+        return given.require_truth()
+    if key in ("flash_attention", "reasoning") and given.truth is not None:
+        return given.truth
+    if key.endswith(("gpu_layers", "flash_attention", "reasoning")):
+        return {"-1": "auto", "-2": "all"}.get(given.value, given.value)
+    return given.value
+
+
+def _source(invocation: Invocation, key: str, repo_setting: str) -> bool:
+    """Returns whether a repository was named."""
+    out, settings, mounts = invocation.out, invocation.settings, invocation.mounts
+    path, repo = settings.pop(key, None), settings.pop(repo_setting, None)
+    file = settings.pop(f"{repo_setting}_file", None)
+    if repo:
+        out.give(key, sources.from_repo(repo, file, mounts, out), repo)
+        if path:
+            out.warn(path, f"Left out, as the file comes from {repo.place}.")
+    elif path:
+        out.give(key, sources.from_path(path, mounts, out), path)
+    if file and not repo:
+        out.warn(file, "Left out, as no repository is named.")
+    return bool(repo)
+
+
+def _model(invocation: Invocation) -> None:
+    out, settings = invocation.out, invocation.settings
+    from_repo = _source(invocation, "model", "repo")
+    if "model" not in out.values:
+        raise Given("", out.place(())).refuse("no model is named", "Add -m FILE or -hf REPO.")
+    model = Given(out.values["model"], out.place(("model",)))
+    auto = settings.pop("mmproj_auto", None)
+    no_projector = auto and not auto.truth
+    if no_projector and (projector := settings.pop("mmproj", None)):
+        out.warn(projector, "Left out, as --no-mmproj turns the projector off.")
+    _source(invocation, "mmproj", "mmproj_repo")
+    if from_repo and not no_projector and "mmproj" not in out.values:
+        out.warn(
+            model, "llama.cpp also fetches a repository's projector. For vision, add `mmproj`."
+        )
+    if "://" in model.text:
+        folder = next(iter(invocation.mounts.caches()), "DIR")
+        out.note(model, f"`llamadeploy pull PROFILE --from {folder}` adopts what was downloaded.")
+
+
+def _draft(invocation: Invocation) -> None:
+    out, settings = invocation.out, invocation.settings
+    model = settings.get("draft.repo") or settings.get("draft.model")
+    # Before --spec-type, a draft model was enough.
+    given = settings.pop("draft.type", None) or (model and model.but("draft-simple"))
+    named = dict.fromkeys(map(str.strip, given.value.lower().split(","))) if given else {}
+    types = [name for name in named if name not in ("none", "off")]
+    ours = next((name for name in types if name in _DRAFT_TYPES), None)
+    if given and (others := ",".join(name for name in types if name != ours)):
+        if not all(name.startswith("ngram-") for name in others.split(",")):
+            fix = "Use draft-mtp, draft-simple, none or one of the ngram- types."
+            raise given.refuse(f"a profile can't draft by {others!r:.80}", fix)
+        out.note(given, f"No key has {others}, so it goes to `extra_args`.")
+        invocation.extra_args += [given.but("--spec-type"), given.but(others)]
+    if given and ours:
+        out.give("draft.type", _DRAFT_TYPES[ours], given)
+        _source(invocation, "draft.model", "draft.repo")
+        for key in (f"draft.{name}" for name in _DRAFT_NUMBERS):
+            if number := settings.pop(key, None):
+                out.give(key, _plain(key, number), number)
+    for key in [key for key in settings if key.startswith("draft.")]:
+        out.warn(settings.pop(key), "Left out, as no draft-mtp or draft-simple is asked for.")
+
+
+def _device(invocation: Invocation) -> None:
+    out, settings = invocation.out, invocation.settings
+    device, layers = settings.pop("device", None), settings.get("gpu_layers")
+    off = device if device and device.value == "none" else None
+    if device and not off:
+        out.warn(device, "A profile does not choose GPUs. All are used, unless `up` has --gpus.")
+    if off := off or (layers if layers and layers.value == "0" else None):
+        out.give("gpu", "off", off)
+        out.note(off, "The model stays on the CPU, which a profile says with `gpu: off`.")
+    # On the CPU, llamadeploy writes these two itself.
+    if (offload := settings.pop("mmproj_offload", None)) and not (off or offload.truth):
+        invocation.extra_args.append(offload.but("--no-mmproj-offload"))
+    if (drafting := settings.pop("draft_device", None)) and not off:
+        invocation.extra_args += [drafting.but("--device-draft"), drafting]
+
+
+def _experts(invocation: Invocation) -> None:
+    out, settings = invocation.out, invocation.settings
+    if (every := settings.pop("cpu_moe", None)) and every.truth:
+        invocation.set("experts", every.but("cpu"))
+    if given := settings.pop("override_tensors", None):
+        patterns = given.value.split(",")
+        # The first match wins, and `experts` is written last.
+        if patterns[-1].lower() == "exps=cpu" and "experts" not in settings:
+            settings["experts"] = given.but("cpu")
+            patterns.pop()
+        if patterns:
+            out.give("override_tensors", patterns, given)
+
+
+def _load_mode(invocation: Invocation) -> None:
+    settings = invocation.settings
+    mmap, mlock, direct = (settings.pop(name, None) for name in ("mmap", "mlock", "direct_io"))
+    if not (origin := mmap or mlock or direct):
+        return
+    mapped = not mmap or mmap.truth
+    if direct and direct.truth:
+        mode = "dio"
+        if mlock and mlock.truth:
+            invocation.out.warn(mlock, "Left out, as `load_mode` can't have it with direct I/O.")
+    elif mlock and mlock.truth:
+        mode = "mmap+mlock" if mapped else "mlock"
+    else:
+        mode = "mmap" if mapped else "none"
+    invocation.set("load_mode", origin.but(mode))
+
+
+def _template(invocation: Invocation) -> None:
+    out, settings = invocation.out, invocation.settings
+    if file := settings.pop("chat_template_file", None):
+        out.give("chat_template_file", str(invocation.mounts.on_host(file, out)), file)
+    if kwargs := settings.pop("chat_template_kwargs", None):
+        try:
+            out.give("chat_template_kwargs", json.loads(kwargs.value), kwargs)
+        except (ValueError, RecursionError) as error:
+            fix = """Put it in single quotes, as in '{"enable_thinking": false}'."""
+            raise kwargs.refuse("its value is not JSON", fix) from error
+
+
+def _managed(invocation: Invocation) -> None:
+    """What llamadeploy sees to by itself."""
+    out, settings = invocation.out, invocation.settings
+    for setting, why in _LEFT_OUT.items():
+        if given := settings.pop(setting, None):
+            out.warn(given, f"Left out, as {why}.")
+    if slots := settings.pop("slots", None):
+        out.give("save_slots", True, slots)
+        out.warn(slots, "Slots now go to the deployment's own folder; old ones are not moved.")
+    if metrics := settings.pop("metrics", None):
+        out.note(metrics, "Not needed: metrics are always on.")
+    if verbosity := settings.pop("verbosity", None):
+        out.note(verbosity, "Left out: the log's level is the one that the proof needs.")
