@@ -1,9 +1,11 @@
 """pull and prune."""
 
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from llamadeploy import paths
 from llamadeploy.cli import options, output
 from llamadeploy.report import human_size
 
@@ -19,6 +21,11 @@ def pull(
     profile: options.ProfileSpec,
     overrides: options.Overrides = None,
     update: Annotated[bool, typer.Option("--update", help="Follow a branch anew.")] = False,
+    # Text and not a Path, so that with --host it is the box's folder, and is not sent there.
+    folders: Annotated[
+        list[str] | None,
+        typer.Option("--from", metavar="DIR", help="Adopt the files that are already there."),
+    ] = None,
     yes: options.Yes = False,
     dry_run: options.DryRun = False,
     as_json: options.Json = False,
@@ -27,9 +34,17 @@ def pull(
     from llamadeploy.deploy import storage
 
     loaded = options.load_profile(profile, overrides, options.settings_from(context))
-    weights = storage.pull(loaded, output.reporter, update=update, dry_run=dry_run)
+    facts = {}
+    if folders:
+        places = [paths.expand(folder).absolute() for folder in folders]
+        weights, adopted = storage.pull_from(
+            loaded, places, output.reporter, update=update, dry_run=dry_run
+        )
+        facts["adopted"] = [asdict(each) for each in adopted]
+    else:
+        weights = storage.pull(loaded, output.reporter, update=update, dry_run=dry_run)
     if as_json:
-        output.json_result({"weights": [weight.model_dump(mode="json") for weight in weights]})
+        output.json_result({"weights": [w.model_dump(mode="json") for w in weights], **facts})
     else:
         output.table([(w.role, human_size(w.size), str(w.path)) for w in weights])
 

@@ -1,7 +1,7 @@
 """`pull` and `prune`: filling the disk and freeing it."""
 
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -10,11 +10,15 @@ from pathlib import Path
 from llamadeploy.deploy import receipts
 from llamadeploy.deploy.state import Deployment
 from llamadeploy.engine import Engine
+from llamadeploy.errors import Failure
 from llamadeploy.image import build, labels
 from llamadeploy.plan.plan import Plan
 from llamadeploy.profile.loader import Loaded
 from llamadeploy.report import SILENT, Reporter, human_size
-from llamadeploy.weights import store, unused
+from llamadeploy.weights import adopt, cache, store, unused
+from llamadeploy.weights.fetch import bytes_to_fetch
+from llamadeploy.weights.source import HubSource
+from llamadeploy.weights.trove import Trove
 from llamadeploy.weights.weight import Weight
 
 
@@ -41,6 +45,50 @@ def pull(
     return tuple(item.weight for item in located)
 
 
+def pull_from(
+    loaded: Loaded,
+    places: Sequence[Path],
+    reporter: Reporter = SILENT,
+    *,
+    update: bool = False,
+    dry_run: bool = False,
+) -> tuple[tuple[Weight, ...], list[adopt.Adopted]]:
+    """Like `pull`, but it downloads only what is in none of `places`."""
+    trove = Trove(places, reporter)
+    try:
+        located = store.locate(
+            loaded.profile.sources(),
+            reporter,
+            optional=loaded.optional,
+            update=update,
+            record=not dry_run,
+            check_disk=False,
+            offline=lambda source, role: cache.find_pin(source, role) or trove.pin(source, role),
+        )
+    except Failure as failure:
+        if failure.cause == "hub-unreachable":
+            failure.fix = (
+                "Nothing was adopted, since only the Hub can say which file is meant. "
+                f"{failure.fix} Or serve your file where it is: --set model=PATH."
+            )
+        raise
+    adopted = adopt.adopt(located, trove, dry_run=dry_run)
+    names = {each.name for each in adopted}
+    missing = sum(
+        bytes_to_fetch(item.source.repo, file)
+        for item in located
+        if item.pin and isinstance(item.source, HubSource)
+        for file in item.pin.files
+        if not (dry_run and file.name in names)
+    )
+    missing += sum(item.bytes_to_fetch for item in located if not item.pin)
+    store.require_room(missing)
+    if not dry_run:
+        return store.fetch(located, reporter), adopted
+    reporter.step(f"Would fetch {human_size(missing)}")
+    return tuple(item.weight for item in located), adopted
+
+
 def prune(approve: Callable[[list[Leftover]], bool]) -> list[Leftover]:
     """Free what no deployment serves or could roll back to, if `approve` agrees.
 
@@ -65,7 +113,7 @@ def _old_files(plans: list[Plan]) -> list[Leftover]:
     kept |= {p.image for part in parts for p in part.expectations.probes or () if p.image}
     in_use = (weight for plan in (*plans, *parts) for weight in plan.weights)
     return [
-        Leftover(unused.name_of(path), path.stat().st_size, partial(_remove_file, path))
+        Leftover(unused.name_of(path), unused.size_of(path), partial(_remove_file, path))
         for path in (*unused.find(in_use), *receipts.drafts())
         if path not in kept
     ]

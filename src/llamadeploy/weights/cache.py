@@ -2,8 +2,9 @@
 
 from pathlib import Path
 
+from llamadeploy.errors import Failure
 from llamadeploy.weights.ledger import Pin, RemoteFile
-from llamadeploy.weights.source import HubSource, shard_names
+from llamadeploy.weights.source import HubSource, Role, choose_file, shard_names
 
 PARTIAL = ".llamadeploy.incomplete"
 
@@ -14,12 +15,17 @@ def root() -> Path:
     return Path(constants.HF_HUB_CACHE).absolute()
 
 
-def _folder(repo: str) -> Path:
-    return root() / f"models--{repo.replace('/', '--')}"
+def folder_name(repo: str) -> str:
+    return f"models--{repo.replace('/', '--')}"
 
 
-def link_path(repo: str, commit: str, name: str = "") -> Path:
-    return _folder(repo) / "snapshots" / commit / name
+def _folder(repo: str, other: Path | None = None) -> Path:
+    """`other` is the root of another cache than ours."""
+    return (other or root()) / folder_name(repo)
+
+
+def link_path(repo: str, commit: str, name: str = "", other: Path | None = None) -> Path:
+    return _folder(repo, other) / "snapshots" / commit / name
 
 
 def blob_path(repo: str, file: RemoteFile) -> Path:
@@ -30,20 +36,20 @@ def partial_path(repo: str, file: RemoteFile) -> Path:
     return _folder(repo) / "blobs" / (file.etag + PARTIAL)
 
 
-def commit_of(source: HubSource) -> str | None:
+def commit_of(source: HubSource, other: Path | None = None) -> str | None:
     """The commit that this revision stood for when some tool last asked."""
-    ref = _folder(source.repo) / "refs" / source.branch
+    ref = _folder(source.repo, other) / "refs" / source.branch
     return source.commit or (ref.read_text().strip() if ref.is_file() else None)
 
 
-def listing(repo: str, commit: str) -> list[str]:
-    snapshot = link_path(repo, commit)
+def listing(repo: str, commit: str, other: Path | None = None) -> list[str]:
+    snapshot = link_path(repo, commit, other=other)
     return [str(path.relative_to(snapshot)) for path in snapshot.rglob("*") if path.is_file()]
 
 
-def pin_of(repo: str, commit: str, name: str) -> Pin | None:
+def pin_of(repo: str, commit: str, name: str, other: Path | None = None) -> Pin | None:
     """From the cache alone, if every shard is there. A link's target is named by its hash."""
-    links = {shard: link_path(repo, commit, shard) for shard in shard_names(name)}
+    links = {shard: link_path(repo, commit, shard, other) for shard in shard_names(name)}
     if not all(link.is_file() and link.is_symlink() for link in links.values()):
         return None
     found = [
@@ -51,3 +57,15 @@ def pin_of(repo: str, commit: str, name: str) -> Pin | None:
         for shard, link in links.items()
     ]
     return Pin(commit=commit, files=tuple(found))
+
+
+def find_pin(source: HubSource, role: Role, other: Path | None = None) -> Pin | None:
+    """What a source stands for, as far as a cache alone can say."""
+    commit = commit_of(source, other)
+    if not (commit and commit.isalnum()):  # it becomes a folder's name
+        return None
+    try:
+        name = source.file or choose_file(source, role, listing(source.repo, commit, other))
+    except Failure:
+        return None
+    return pin_of(source.repo, commit, name, other)

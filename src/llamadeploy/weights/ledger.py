@@ -25,7 +25,7 @@ class Blob(BaseModel):
     size: int
     modified_ns: int
     sha256: str
-    ours: bool  # we fetched it, so `prune` may free it
+    ours: bool  # we fetched or adopted it, so `prune` may free it
 
 
 class Ledger(BaseModel):

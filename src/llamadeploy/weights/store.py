@@ -1,6 +1,6 @@
 """From sources to checked files: first find them all, then fetch."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,10 +11,12 @@ from llamadeploy.weights import cache, hub, ledger, starter
 from llamadeploy.weights.check import check_weights, require_file
 from llamadeploy.weights.fetch import bytes_to_fetch, fetch_file
 from llamadeploy.weights.ledger import Pin
-from llamadeploy.weights.source import STARTER, HubSource, Role, Source, choose_file, shard_names
+from llamadeploy.weights.source import STARTER, HubSource, Role, Source, shard_names
 from llamadeploy.weights.weight import Weight, WeightFile
 
 _SPARE_DISK = 200_000_000
+
+PinFinder = Callable[[HubSource, Role], Pin | None]
 
 
 @dataclass(frozen=True)
@@ -42,10 +44,12 @@ def locate(
     update: bool = False,
     record: bool = True,
     check_disk: bool = True,
+    offline: PinFinder = cache.find_pin,
 ) -> list[Located]:
     """Find every file, and check that there is room for it, downloading nothing.
 
     The network is asked only about sources never seen before, or all of them with `update`.
+    If it can't be reached, `offline` is.
     """
     found = []
     for role, source in sources.items():
@@ -53,13 +57,13 @@ def locate(
             found.append(Located(_local(role, source), source))
         elif str(source) == STARTER:
             found.append(Located(expected(role, source), source))
-        elif (pin := _pin(source, role, optional == role, update, record)).files:
+        elif (pin := _pin(source, role, optional == role, update, record, offline)).files:
             found.append(Located(_pinned(role, source, pin), source, pin))
         else:
             reporter.warn(f"The {role} file is gone from the Hub, so it is left out: {source}")
     check_weights([item.weight for item in found if isinstance(item.source, Path)])
     if check_disk:
-        _require_room(sum(item.bytes_to_fetch for item in found))
+        require_room(sum(item.bytes_to_fetch for item in found))
     return found
 
 
@@ -117,19 +121,21 @@ def _pinned(role: Role, source: HubSource, pin: Pin) -> Weight:
     return Weight(role=role, source=str(source), commit=pin.commit, files=tuple(files))
 
 
-def _pin(source: HubSource, role: Role, optional: bool, update: bool, record: bool) -> Pin:
+def _pin(
+    source: HubSource, role: Role, optional: bool, update: bool, record: bool, offline: PinFinder
+) -> Pin:
     pin = None if update else ledger.read().pins.get(_key(source, role))
     if pin and (pin.files or optional):
         return pin
     # A commit and a name can mean only one file, so a cache that another tool filled will do.
-    if not update and source.commit and source.file and (pin := _cached(source, role)):
+    if not update and source.commit and source.file and (pin := cache.find_pin(source, role)):
         return pin
     try:
         pin = hub.resolve(source, role)
     except Failure as failure:
         if optional and failure.cause == "hub-not-found":
             pin = Pin(commit=source.branch, files=())
-        elif update or failure.cause != "hub-unreachable" or not (pin := _cached(source, role)):
+        elif update or failure.cause != "hub-unreachable" or not (pin := offline(source, role)):
             raise
     if record:
         with ledger.editing() as book:
@@ -137,22 +143,11 @@ def _pin(source: HubSource, role: Role, optional: bool, update: bool, record: bo
     return pin
 
 
-def _cached(source: HubSource, role: Role) -> Pin | None:
-    commit = cache.commit_of(source)
-    if not commit:
-        return None
-    try:
-        name = source.file or choose_file(source, role, cache.listing(source.repo, commit))
-    except Failure:
-        return None
-    return cache.pin_of(source.repo, commit, name)
-
-
-def _require_room(needed: int) -> None:
+def require_room(needed: int, what: str = "The download") -> None:
     if needed and (free := free_bytes(cache.root())) < needed + _SPARE_DISK:
         raise Failure(
             "disk-full",
-            f"The download needs {human_size(needed)}; {cache.root()} has {human_size(free)} free.",
+            f"{what} needs {human_size(needed)}; {cache.root()} has {human_size(free)} free.",
             "Run `llamadeploy prune`, or point HF_HOME at a larger disk.",
         )
 

@@ -24,6 +24,12 @@ def name_of(path: Path) -> str:
     return str(next(iter(_links_to(path)), path))
 
 
+def size_of(path: Path) -> int:
+    """What removing it frees: nothing, while a file that it was adopted from shares its data."""
+    stat = path.stat()
+    return stat.st_size if stat.st_nlink == 1 else 0
+
+
 def remove(path: Path) -> None:
     if path.name.endswith(cache.PARTIAL):
         with suppress(Timeout), download_lock(path, timeout=0):  # else it is being downloaded
