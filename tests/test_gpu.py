@@ -13,8 +13,9 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
-from rig import cached, images, llama, run
+from rig import cached, images, llama, run, tools
 from rig.cli import Cli, ask, free_port, identity, wait_for
+from rig.traffic import Traffic
 
 from llamadeploy.host.detect import detect
 from llamadeploy.image import labels, targets
@@ -69,6 +70,29 @@ def test_text_then_vision(cli, gpu, models):
     assert (switched["device"], len(switched["proof"]["answers"])) == ("cuda", 4)
     assert "using CUDA0 backend" in cli("logs").stdout
     assert "Rome" in ask(gpu.url)
+    assert cli.json("verify")["running"]
+
+
+def test_switches_behind_the_gateway_drop_no_request(cli, gpu):
+    cli.env["LLAMADEPLOY_CADDY_BIN"] = str(tools.caddy())
+    cli("up", gpu.text, "--gateway")
+    with Traffic(gpu.url) as traffic:
+        said = cli("switch", gpu.text, "--set", "alias=beside").stderr
+        assert said.index("Starting") < said.index("Stopping")  # it saw that both fit
+        traffic.wait_for_answer_from("beside")
+        report = cli.fails("switch", gpu.text, "--set", "extra_args=[-ngl, 0]")
+        assert report["cause"] == "cpu-fallback"
+        assert cli.json("switch", gpu.text, "--no-overlap")["device"] == "cuda"
+        traffic.wait_for_answer_from("text")
+    assert (traffic.failed, traffic.cut) == ([], [])
+
+
+def test_a_router_proves_each_models_gpu(cli, gpu, models):
+    keys = {"model": models.smollm, "context": 4096, "gpu": "required"}
+    on_cpu = cli.profile("on-cpu", **keys, extra_args=["-ngl", "0"])
+    report = cli.fails("router", gpu.text, on_cpu)
+    assert (report["cause"], report["restored"]) == ("cpu-fallback", "text")
+    assert cli.json("router", gpu.text, cli.profile("other", **keys))["device"] == "cuda"
     assert cli.json("verify")["running"]
 
 
