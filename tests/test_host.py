@@ -1,7 +1,9 @@
 """Host facts and the choice of target, on described machines."""
 
 import os
+from types import SimpleNamespace
 
+import pynvml
 import pytest
 from rig import hosts
 from rig.hosts import CARD, LOADED, LXC, NO_NVML, WSL2
@@ -9,7 +11,7 @@ from rig.hosts import CARD, LOADED, LXC, NO_NVML, WSL2
 from llamadeploy.deploy.device import on_this_host, wants_gpu
 from llamadeploy.errors import Failure
 from llamadeploy.host.cpu import usable_cores
-from llamadeploy.host.nvml import NvmlReading
+from llamadeploy.host.nvml import NvmlReading, read_nvml
 from llamadeploy.image import targets
 from llamadeploy.image.choose import upstream_image
 from llamadeploy.plan.plan import Device
@@ -132,6 +134,52 @@ def test_choosing_among_gpus(tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     with pytest.raises(Failure, match="hides every GPU"):
         on_this_host(Choices(), host, native=True)
+
+
+def through_nvml(root, monkeypatch, *, closed=(), mig=False):
+    """Two cards, with the library's calls answering as nvml.h says they do."""
+
+    def handle(index):
+        if index in closed:
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NO_PERMISSION)
+        return index
+
+    def memory(index):
+        if mig:
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NO_PERMISSION)
+        return SimpleNamespace(total=80 << 30, free=79 << 30)
+
+    calls = {
+        "Init": lambda: None,
+        "Shutdown": lambda: None,
+        "SystemGetDriverVersion": lambda: "580.1",
+        "DeviceGetCount": lambda: 2,
+        "DeviceGetHandleByIndex": handle,
+        "DeviceGetCudaComputeCapability": lambda index: (9, 0),
+        "DeviceGetMigMode": lambda index: [int(mig)] * 2,
+        "DeviceGetMemoryInfo": memory,
+        "DeviceGetName": lambda index: "H100",
+        "DeviceGetMinorNumber": lambda index: index,
+        "DeviceGetUUID": lambda index: f"GPU-{index}",
+    }
+    for name, call in calls.items():
+        monkeypatch.setattr(pynvml, f"nvml{name}", call)
+    return hosts.describe(root, LOADED, read_nvml())
+
+
+def test_a_card_that_is_closed_to_this_user_hides_no_other(tmp_path, monkeypatch):
+    host = through_nvml(tmp_path, monkeypatch, closed=[0])
+    for choices in (Choices(), Choices(gpus="1")):
+        assert on_this_host(choices, host, native=True)[0].ids == ("GPU-1",)
+    assert through_nvml(tmp_path, monkeypatch, closed=[0, 1]).gpu_fault.cause == "gpu-permission"
+
+
+def test_a_mig_slice_is_a_gpu_of_unknown_size(tmp_path, monkeypatch):
+    host = through_nvml(tmp_path, monkeypatch, mig=True)
+    assert {(gpu.memory_mib, gpu.shared_memory) for gpu in host.gpus} == {(0, False)}
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "MIG-5c89852c")
+    device, _ = on_this_host(Choices(), host, native=True)
+    assert (device.ids, device.count) == (("MIG-5c89852c",), 1)
 
 
 def test_the_groups_that_own_closed_device_nodes(tmp_path):

@@ -46,10 +46,14 @@ def on_this_host(choices: Choices, host: Host, *, native: bool) -> tuple[Device,
     target = targets.for_host(host, gpus)
     if choices.target:
         target = _named_for(choices.target, target)
+    ids = () if chosen == "all" else tuple(dict.fromkeys(chosen.split(",")))
+    if host.gpus[-1].index >= len(host.gpus):
+        # NVML's numbers count a card that this user may not open, and CUDA's do not.
+        ids = tuple(gpu.uuid or str(gpu.index) for gpu in gpus)
     device = Device(
         target=target.name,
         count=len(gpus),
-        ids=() if chosen == "all" else tuple(dict.fromkeys(chosen.split(","))),
+        ids=ids,
         names=tuple(gpu.name for gpu in gpus),
         jetson=bool(host.jetson),
         groups=tuple(map(str, host.gpu_groups)),
@@ -97,6 +101,8 @@ def select_gpus(host: Host, chosen: str) -> tuple[Gpu, ...]:
 
 
 def _matching(gpus: Sequence[Gpu], name: str) -> Gpu | None:
+    if name.startswith("MIG-"):  # CUDA itself will refuse a slice that is not there
+        return next((gpu for gpu in gpus if gpu.mig), None)
     by_uuid = name.startswith("GPU-")  # CUDA takes any start of one
     return next(
         (g for g in gpus if (by_uuid and (g.uuid or "").startswith(name)) or name == str(g.index)),

@@ -34,7 +34,7 @@ def detect(
         available_ram_mib=_meminfo_mib(root, "MemAvailable"),
         gpus=tuple(
             replace(gpu, memory_mib=ram_mib, shared_memory=True)
-            if jetson or not gpu.memory_mib
+            if jetson or not (gpu.memory_mib or gpu.mig)
             else gpu
             for gpu in gpus
         ),

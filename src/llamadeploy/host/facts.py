@@ -15,6 +15,7 @@ class Gpu:
     minor: int | None = None  # the N of /dev/nvidiaN, which need not be the index
     shared_memory: bool = False  # Jetson and Spark: `memory_mib` is the machine's RAM
     free_mib: int | None = None  # None where NVML can't say
+    mig: bool = False  # it is cut into slices, so a server gets only a part of its memory
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ def read_nvml() -> NvmlReading:
 
     try:
         with _session(pynvml):
-            gpus = tuple(_gpu(pynvml, index) for index in range(pynvml.nvmlDeviceGetCount()))
+            gpus = tuple(_gpu(pynvml, *each) for each in _handles(pynvml).items())
             return NvmlReading(gpus, _optional(pynvml, pynvml.nvmlSystemGetDriverVersion))
     except pynvml.NVMLError as error:
         return NvmlReading(error=str(error))
@@ -32,8 +32,7 @@ def gpu_mib_by_process() -> dict[int, int]:
 
     held: dict[int, int] = {}
     with suppress(pynvml.NVMLError), _session(pynvml):
-        for index in range(pynvml.nvmlDeviceGetCount()):
-            handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+        for handle in _handles(pynvml).values():
             for each in pynvml.nvmlDeviceGetComputeRunningProcesses(handle):
                 if each.usedGpuMemory:
                     held[each.pid] = held.get(each.pid, 0) + (each.usedGpuMemory >> 20)
@@ -49,10 +48,23 @@ def _session(pynvml: Any) -> Iterator[None]:
         pynvml.nvmlShutdown()
 
 
-def _gpu(pynvml: Any, index: int) -> Gpu:
-    handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+def _handles(pynvml: Any) -> dict[int, Any]:
+    """By index. NVML also counts the cards that this user may not open."""
+    handles, refusal = {}, None
+    for index in range(pynvml.nvmlDeviceGetCount()):
+        try:
+            handles[index] = pynvml.nvmlDeviceGetHandleByIndex(index)
+        except pynvml.NVMLError_NoPermission as error:
+            refusal = error
+    if refusal and not handles:
+        raise refusal
+    return handles
+
+
+def _gpu(pynvml: Any, index: int, handle: Any) -> Gpu:
     major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
-    memory = _optional(pynvml, pynvml.nvmlDeviceGetMemoryInfo, handle)
+    mig, _pending = _optional(pynvml, pynvml.nvmlDeviceGetMigMode, handle) or (0, 0)
+    memory = None if mig else _optional(pynvml, pynvml.nvmlDeviceGetMemoryInfo, handle)
     return Gpu(
         index=index,
         name=pynvml.nvmlDeviceGetName(handle),
@@ -61,6 +73,7 @@ def _gpu(pynvml: Any, index: int) -> Gpu:
         free_mib=memory.free >> 20 if memory else None,
         minor=_optional(pynvml, pynvml.nvmlDeviceGetMinorNumber, handle),
         uuid=_optional(pynvml, pynvml.nvmlDeviceGetUUID, handle),
+        mig=bool(mig),
     )
 
 
