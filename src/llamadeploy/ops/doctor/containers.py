@@ -14,14 +14,19 @@ from llamadeploy.ops.doctor.check import Check, failed, passed, warned
 from llamadeploy.plan.plan import Plan
 
 _OLDEST_ENGINE = (20, 10)
+_RESERVES_BY_CDI = (29, 2)
 _PROVISION = "Run `llamadeploy provision`."
 
 
 def engine_version(engine: Engine) -> Check:
     version = engine.info["ServerVersion"]
-    if tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST_ENGINE:
+    if _version(engine) < _OLDEST_ENGINE:
         return warned("Docker", f"{version} is older than any tested", "Upgrade to 20.10 or later.")
     return passed("Docker", f"{version}{', rootless' * engine.rootless}; this user may use it")
+
+
+def _version(engine: Engine) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", engine.info["ServerVersion"])[:2]))
 
 
 def compose_version() -> Check:
@@ -33,7 +38,10 @@ def compose_version() -> Check:
 def toolkit(engine: Engine, host: Host) -> Check:
     registered = "nvidia" in engine.info["Runtimes"]
     # Docker Desktop and a device reservation need no registered runtime; a Jetson does.
-    if registered or (shutil.which("nvidia-container-runtime-hook") and not host.jetson):
+    hooks = ["nvidia-container-runtime-hook"]
+    if _version(engine) >= _RESERVES_BY_CDI:
+        hooks.append("nvidia-cdi-hook")
+    if registered or (any(map(shutil.which, hooks)) and not host.jetson):
         version = re.search(r"version (\S+)", process.run(["nvidia-ctk", "--version"]).output)
         runtime = "its runtime is registered" if registered else "by its hook"
         return passed("toolkit", f"{version[1] if version else 'installed'}; {runtime}")
