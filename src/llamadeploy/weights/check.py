@@ -27,7 +27,7 @@ def check_headers(weights: Sequence[tuple[Weight, Header]]) -> None:
     if "model" in headers and "mmproj" in headers:
         wanted = headers["model"].parameter("embedding_length")
         given = _projector_width(headers["mmproj"])
-        if wanted and given and wanted != given:
+        if _is_width(wanted) and _is_width(given) and wanted != given:
             raise Failure(
                 "mmproj-mismatch",
                 f"{by_role['mmproj'].path} is for a model of width {given}, "
@@ -72,6 +72,8 @@ def require_file(path: Path, role: str, split: bool) -> None:
         problem, fix = f"is a link to {path.readlink()}, which is gone", "Name the real file."
     elif split:
         problem, fix = "is a missing shard", "Put every shard in one folder."
+    elif {"hf.co", "huggingface.co"} & set(path.parts):
+        problem, fix = "does not exist", "If it is a link, put https:// in front of it."
     else:
         problem, fix = "does not exist", "Check the path; it counts from the profile's folder."
     raise Failure("model-missing", f"`{role}`: {path} {problem}.", fix)
@@ -92,6 +94,10 @@ def _check_weight(weight: Weight, header: Header) -> None:
             f"`{weight.role}`: {weight.path} is {what}.",
             "`mmproj` takes the projector, and `model` the language model.",
         )
+
+
+def _is_width(value: object) -> bool:
+    return type(value) is int and value > 0
 
 
 def _projector_width(header: Header) -> object:

@@ -11,6 +11,8 @@ from typing import Any, BinaryIO
 
 MAX_KEYS = 65_536
 MAX_TENSORS = 1_048_576
+MAX_ITEMS = 4_194_304  # in all arrays together; the largest vocabularies come to a third of it
+MAX_NAME_BYTES = 65_535  # the format's own limit on a key
 MAX_HEADER_BYTES = 256 << 20
 
 _SCALARS = {
@@ -51,7 +53,8 @@ class Header:
 
     @property
     def architecture(self) -> str:
-        return str(self.metadata.get("general.architecture", ""))
+        name = self.metadata.get("general.architecture")
+        return name if isinstance(name, str) else ""
 
     @property
     def file_size(self) -> int:
@@ -72,7 +75,9 @@ def read_header(file: BinaryIO) -> Header:
         raise BadHeader(f"is GGUF version {version}, which llama.cpp does not read")
     if tensor_count > MAX_TENSORS or key_count > MAX_KEYS:
         raise BadHeader(f"is damaged: it claims {tensor_count} tensors and {key_count} keys")
-    metadata = {cursor.string(): cursor.value(*cursor.unpack("I")) for _ in range(key_count)}
+    metadata = {cursor.name(): cursor.value(*cursor.unpack("I")) for _ in range(key_count)}
+    if len(metadata) < key_count:
+        raise BadHeader("is damaged: it holds a key twice")
     tensors = tuple(_tensor(cursor) for _ in range(tensor_count))
     alignment = metadata.get("general.alignment", 32)
     if not isinstance(alignment, int) or alignment <= 0:
@@ -95,7 +100,9 @@ def _what_it_is(start: bytes) -> str:
 def _tensor(cursor: "_Cursor") -> Tensor:
     from gguf import GGML_QUANT_SIZES
 
-    name = cursor.string()
+    # Zeros, as in a download that was given its full size first, read as nameless tensors.
+    if not (name := cursor.name()):
+        raise BadHeader("is damaged: a tensor has no name")
     (dimensions,) = cursor.unpack("I")
     if dimensions > 4:
         raise BadHeader(f"is damaged: a tensor has {dimensions} dimensions")
@@ -109,6 +116,7 @@ class _Cursor:
         self._file = file
         self._buffer = buffer
         self._at = 0
+        self._items = 0
         self.position = position
 
     def take(self, count: int) -> bytes:
@@ -126,12 +134,15 @@ class _Cursor:
     def unpack(self, layout: str) -> tuple[Any, ...]:
         return struct.unpack(f"<{layout}", self.take(struct.calcsize(f"<{layout}")))
 
-    def string(self) -> str:
-        return self.take(*self.unpack("Q")).decode(errors="replace")
+    def name(self) -> str:
+        (length,) = self.unpack("Q")
+        if length > MAX_NAME_BYTES:
+            raise BadHeader(f"is damaged: it claims a name of {length} bytes")
+        return self.take(length).decode(errors="replace")
 
     def value(self, kind: int) -> Any:
         if kind == _STRING:
-            text = self.string()
+            text = self.take(*self.unpack("Q")).decode(errors="replace")
             return text if len(text) <= _LONGEST_KEPT else range(len(text))
         if kind == _ARRAY:
             return self._array(*self.unpack("IQ"))
@@ -139,9 +150,10 @@ class _Cursor:
 
     def _array(self, kind: int, count: int) -> Any:
         """Short arrays of numbers as tuples; any other as a `range`, which keeps its length."""
+        self._items += count
+        if self._items > MAX_ITEMS:
+            raise BadHeader(f"is damaged: it claims {self._items} items in its arrays")
         if kind == _STRING:
-            if count * 8 > MAX_HEADER_BYTES:
-                raise BadHeader(f"is damaged: it claims an array of {count} strings")
             take = self.take
             for _ in range(count):
                 take(int.from_bytes(take(8), "little"))

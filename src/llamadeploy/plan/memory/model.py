@@ -28,8 +28,9 @@ _ENCODERS = ("bert", "nomic-bert")
 ARCHITECTURES = frozenset((*_PLAIN.split(), *_SLIDING, *_HYBRID, *_ENCODERS))
 
 EXPERTS = r"\.ffn_(up|down|gate|gate_up)_(ch|)exps"  # what --n-cpu-moe moves
-_BLOCK = re.compile(r"blk\.(\d+)\.")
+_BLOCK = re.compile(r"blk\.(\d{1,9})\.")
 MOST_LAYERS = 512  # llama.cpp's limit
+_MOST_TENSORS = 16_384  # many times a real model's, and a search goes over each one often
 
 
 class Unknown(Exception):
@@ -91,6 +92,8 @@ def describe(shards: Sequence[Header]) -> Model:
     header = shards[0]
     if header.architecture not in ARCHITECTURES:
         raise Unknown(f"the architecture `{header.architecture}` is unknown")
+    if sum(len(shard.tensors) for shard in shards) > _MOST_TENSORS:
+        raise Unknown(f"the model has over {_MOST_TENSORS} tensors")
     sizes = tensor_sizes(shards)
     shapes = {tensor.name: tensor.shape for shard in shards for tensor in shard.tensors}
     count = number(header, "block_count")
@@ -99,17 +102,23 @@ def describe(shards: Sequence[Header]) -> Model:
         block = _BLOCK.match(name)
         blocks.setdefault(int(block[1]) if block else None, {})[name] = size
     embeddings = shapes.get("token_embd.weight", ())
-    if not 0 < count <= MOST_LAYERS or len(embeddings) != 2 or len(blocks) < 2:
+    has_embeddings = len(embeddings) == 2 and all(embeddings)
+    mtp_layers = min(number(header, "nextn_predict_layers", 0), count)
+    # By the last layer alone, since a file may hold only the MTP head, or all but the head.
+    held = max((n + 1 for n in blocks if n is not None), default=0)
+    if not (has_embeddings and max(count - mtp_layers, 1) <= held <= count <= MOST_LAYERS):
         raise Unknown("the header does not describe a whole model")
+    layers = tuple(_layer(header, n, count, blocks.get(n, {}), shapes) for n in range(count))
+    if not any(layer.query for layer in layers):
+        raise Unknown("the header describes no attention heads")
     ends = blocks.get(None, {})
     inputs = {name: size for name, size in ends.items() if re.search("_embd|token_types", name)}
     outputs = {name: size for name, size in ends.items() if name not in inputs}
     if "output.weight" not in outputs and header.architecture not in _ENCODERS:
         outputs["token_embd.weight"] = sizes["token_embd.weight"]  # tied, and so loaded twice
-    mtp_layers = min(number(header, "nextn_predict_layers", 0), count)
     return Model(
         architecture=header.architecture,
-        layers=tuple(_layer(header, n, count, blocks.get(n, {}), shapes) for n in range(count)),
+        layers=layers,
         mtp_layers=mtp_layers,
         inputs=inputs,
         outputs=outputs,
@@ -139,7 +148,7 @@ def number(header: Header, key: str, default: int | None = None, layer: int = 0)
     if isinstance(value, tuple):
         value = value[layer] if layer < len(value) else None
     value = default if value is None else value
-    if not isinstance(value, int) or value < 0:
+    if not isinstance(value, int) or not 0 <= value < 2**32:  # llama.cpp reads 32 bits
         raise Unknown(f"the header has no usable `{header.architecture}.{key}`")
     return value
 
