@@ -4,12 +4,13 @@ import pytest
 import yaml
 from rig import ROOT
 
-from llamadeploy import userfile
+from llamadeploy import userfile, yamlfile
 from llamadeploy.errors import InvalidInput
 from llamadeploy.profile.catalog import files_by_name
 from llamadeploy.profile.loader import load
 from llamadeploy.profile.page import page
 from llamadeploy.profile.schema import Profile
+from llamadeploy.weights import header
 
 BUILT_IN = {
     "qwen", "qwen-q5", "gemma4", "gemma4-q8", "gemma4-e2b", "gemma4-e2b-fast", "qwen3.5-4b",
@@ -104,6 +105,11 @@ CLEAN = "model: m.gguf\ncontext: 32768\nflash_attention: 'on'\ncache_type_k: q8_
         CLEAN.replace("\n", "\r\n").encode("utf-16"),
         "model: ./m.gguf # mine\ncontext: 32k\nflash_attention: on\ncache_type_k: Q8_0",
         "model: 'm.gguf'\ncontext: 32_768\nflash_attention: True\ncache_type_k: q8_0\nbatch:",
+        f"---\n{CLEAN}---\n# the end\n",
+        "<<: [{context: 32k, model: no.gguf}, {context: 1, flash_attention: on}]\n"
+        "model: m.gguf\ncache_type_k: q8_0",
+        CLEAN.replace("m.gguf", "\u201cm.gguf\u201d").replace("'on'", "\u2018on\u2019"),
+        CLEAN.replace("m.gguf", "\xa0m.gguf\u200b"),
     ],
 )
 def test_files_as_people_save_and_type_them(write, content):
@@ -122,9 +128,64 @@ def test_scalars_keep_their_spelling(write):
     assert profile.chat_template_kwargs == {"a": False, "b": "no", "c": 2, "d": ["x", None]}
 
 
-def test_a_pasted_link_becomes_a_source():
-    link = "https://huggingface.co/owner/repo/blob/main/sub/a%20b.gguf?download=true"
-    assert load(link).profile.model == "hf://owner/repo@main/sub/a b.gguf"
+def test_every_count_of_tokens_takes_a_k():
+    keys = [key for key in Profile.model_fields if key.endswith(("_tokens", "batch", "_reuse"))]
+    keys.remove("threads_batch")
+    profile = load("m.gguf", [f"{key}=2K" for key in keys]).profile
+    assert [getattr(profile, key) for key in keys] == [2048] * 7
+
+
+def test_json_is_a_profile_too(write):
+    text = json.dumps({"model": "m.gguf", "alias": "\U0001f999", "draft": {"type": "MTP"}})
+    profile = load(write(text), ["chat_template_kwargs.budget=32_768"]).profile
+    assert (profile.alias, profile.draft.type) == ("\U0001f999", "mtp")
+    assert profile.chat_template_kwargs == {"budget": 32768}
+
+
+def test_paths_with_a_tilde_spaces_and_accents(write, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    write("model: ~/mes modèles/été.gguf\nmmproj: l'œil 2.gguf\n", "à moi/base.yml")
+    profile = load(write("extends: ~/à moi/base.yml")).profile
+    assert profile.model == f"{tmp_path}/mes modèles/été.gguf"
+    assert profile.mmproj == f"{tmp_path}/à moi/l'œil 2.gguf"
+
+
+@pytest.mark.parametrize(
+    ("link", "source"),
+    [
+        ("huggingface.co/o/r/blob/main/sub/a%20b.gguf?download=true", "@main/sub/a b.gguf"),
+        ("hf.co/o/r/resolve/1234567/%C3%A9%2B.gguf#top", "@1234567/é+.gguf"),
+        ("www.HuggingFace.co/o/r/blob/refs%2Fpr%2F1/a.gguf", "@refs%2Fpr%2F1/a.gguf"),
+        ("hf.co/o/r/resolve/refs/pr/1/a.gguf", "@refs%2Fpr%2F1/a.gguf"),
+        ("huggingface.co/o/r/tree/main", "@main"),
+        ("huggingface.co/o/r/tree/main/Q8?show_file_info=Q8%2Fa.gguf", "@main/Q8/a.gguf"),
+        ("huggingface.co/o/r?show_file_info=a.gguf", "/a.gguf"),
+        ("huggingface.co/o/r/?local-app=llama.cpp", ""),
+        ("hf.co/o/r:Q4_K_M ", ":Q4_K_M"),
+    ],
+)
+def test_a_pasted_link_becomes_a_source(link, source):
+    assert load(f"https://{link}").profile.model == f"hf://o/r{source}"
+
+
+def test_a_link_with_no_scheme_is_told_so(cli):
+    assert "https://" in cli.fails("pull", "hf.co/o/r/blob/main/a.gguf")["fix"]
+
+
+def aliases(levels, leaf="x", each=10):
+    rows = [f"a{n + 1}: &a{n + 1} [{', '.join([f'*a{n}'] * each)}]" for n in range(levels)]
+    return f"chat_template_kwargs: {{a0: &a0 {leaf}, {', '.join(rows)}}}"
+
+
+def test_the_limits_are_the_documented_ones_and_can_be_reached(write):
+    limits = (ROOT / "docs/profiles.md").read_text(encoding="utf-8").partition("## Limits")[2]
+    counts = [yamlfile.MAX_VALUES, yamlfile.MAX_DEPTH, yamlfile.MAX_CHARACTERS]
+    counts += [header.MAX_KEYS, header.MAX_TENSORS, header.MAX_ITEMS, header.MAX_NAME_BYTES]
+    stated = [f"{userfile.MAX_BYTES >> 10} KiB", f"{header.MAX_HEADER_BYTES >> 20} MiB"]
+    assert [text for text in (*stated, *(f"{n:,} " for n in counts)) if text not in limits] == []
+    args = ["a"] * (yamlfile.MAX_VALUES - 2)  # with the model and the list itself
+    text = f"model: m.gguf\nextra_args: [{','.join(args)}]\n#".ljust(userfile.MAX_BYTES, "#")
+    assert load(write(text)).profile.extra_args == tuple(args)
 
 
 @pytest.mark.parametrize(
@@ -153,6 +214,28 @@ def test_a_pasted_link_becomes_a_source():
         ("extends: [a]", ["mine.yaml:2", "`extends`"]),
         ("extends: mine.yaml", ["circle", "mine.yaml -> mine.yaml"]),
         ("env: &a {x: *a}", ["mine.yaml:2", "alias"]),
+        ("env: &a {<<: [*a, *a]}", ["mine.yaml:2", "20 levels"]),
+        ("env: " + "[" * 5000, ["mine.yaml:2", "20 levels"]),
+        (aliases(9), ["mine.yaml:2", "10000 values"]),
+        (aliases(1, leaf="x" * 10_000, each=200), ["mine.yaml:2", "characters"]),
+        ("env: {<<: a}", ["mine.yaml:2", "*anchor"]),
+        ("---\ncontext: 1", ["mine.yaml:3", "second document"]),
+        ("alias: !ENV NAME", ["mine.yaml:2", "`!ENV`", "quotes"]),
+        ("alias: a\x1b[0m", ["mine.yaml:2", "U+001B"]),
+        ('alias: "\\UFFFFFFFF"', ["mine.yaml:2", "escape"]),
+        ('alias: "\\ud800"', ["mine.yaml:2", "escape"]),
+        ("alias: 'a\n\nbatch: 1", ["mine.yaml:2", "quoted"]),
+        ("extra_args: [a\nbatch: 1\npoll: 1", ["mine.yaml:2", "brackets"]),
+        ("context:8192\n\nbatch: 1", ["mine.yaml:2", "no space after the colon"]),
+        ("context = 8192\nbatch: 1", ["mine.yaml:2", "`key: value`"]),
+        ("context:\xa08192\nbatch: 1", ["mine.yaml:2", "no-break space"]),
+        ("draft:\n\xa0\xa0n_max: 1", ["mine.yaml:3", "no-break space"]),
+        ("```", ["mine.yaml:2", "Markdown"]),
+        ("context: 32.000", ["mine.yaml:2", "no point"]),
+        ("bind: '::1%{env.HOME}'", ["mine.yaml:2", "IP address"]),
+        ("mmproj: https://hf.co/o/r/tree/main/Q8_0", ["mine.yaml:2", "folder"]),
+        ("mmproj: https://hf.co/o/r/blob/main/a%00.gguf", ["mine.yaml:2", "hf://owner/repo"]),
+        ("mmproj: hf://a/b@..%2F..%2Fx/c.gguf", ["mine.yaml:2", "hf://owner/repo"]),
         ("#" * userfile.MAX_BYTES, ["mine.yaml", "KiB"]),
     ],
     ids=lambda value: value[:30] if isinstance(value, str) else "",
@@ -162,6 +245,21 @@ def test_bad_input_names_the_file_the_key_and_the_fix(write, line, telltales):
         load(write(f"model: m.gguf\n{line}\n"))
     said = f"{caught.value.message} {caught.value.fix}"
     assert [word for word in telltales if word not in said] == [], said
+
+
+@pytest.mark.parametrize(
+    ("content", "telltale"),
+    [
+        ("# mine\nmodel:m.gguf\n\ncontext: 1", "mine.yaml:2: no space after the colon"),
+        ("model:\xa0m.gguf", "mine.yaml:1: an invisible or no-break space"),
+        ("model: m.gguf\nalias: é".encode("latin-1"), "mine.yaml:2: not UTF-8"),
+        (CLEAN.encode("utf-16-le"), "mine.yaml:1: YAML allows no U.0000"),
+        (CLEAN.encode("utf-16")[:-1], "mine.yaml:4: damaged UTF-16"),
+    ],
+)
+def test_a_file_that_is_wrong_from_its_start(write, content, telltale):
+    with pytest.raises(InvalidInput, match=telltale):
+        load(write(content))
 
 
 def test_a_fault_in_a_parent_or_an_override_is_placed_there(write):

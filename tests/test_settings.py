@@ -7,6 +7,8 @@ from rig.cli import Cli
 from rig.marks import native_only
 
 from llamadeploy import __version__
+from llamadeploy.errors import InvalidInput
+from llamadeploy.settings import Settings, load_settings
 
 
 def port_of(cli, *args, **env):
@@ -68,6 +70,62 @@ def test_a_fault_in_the_config_file_names_its_line(cli):
     (cli.home / "config.yaml").write_text("port: 1\nbnid: 0.0.0.0\n")
     report = cli.fails("status", code=2)
     assert "config.yaml:2" in report["message"] and "`bind`" in report["fix"]
+
+
+@pytest.fixture
+def configured(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "home").mkdir()
+
+    def configured(text, encoding="utf-8", name="config.yaml"):
+        (tmp_path / "home" / name).write_bytes(text.encode(encoding))
+        return load_settings()
+
+    return configured
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("gpus", ["0,1", "0, 1", "[0, 1]"])
+def test_the_config_as_people_save_and_type_it(configured, tmp_path, encoding, gpus):
+    lines = [
+        "port: '9_000' # mine", "gateway: on", "auth: Off", "runtime: Docker", "target: SM_86",
+        f"gpus: {gpus}", "llama_ref: 0123456", "tls_names: a.example, b.example",
+        "server_bin: ~/mes outils/été", "profile_dirs: [~/à moi]",
+        "host_groups:", "  lab: orin, nano", "  <<: {all: [lab, 10.1]}",
+    ]  # fmt: skip
+    assert configured("\r\n".join(lines), encoding, "config.yml") == Settings(
+        port=9000, gateway=True, auth=False, runtime="docker", target="sm_86",
+        gpus="0,1", llama_ref="0123456", tls_names=("a.example", "b.example"),
+        server_bin=tmp_path / "mes outils/été", profile_dirs=[tmp_path / "à moi"],
+        host_groups={"lab": ("orin", "nano"), "all": ("lab", "10.1")},
+    )  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    ("line", "telltale"),
+    [
+        ("port: 2", "set twice"),
+        ("\tbind: ::1", "no tab"),
+        ("probe_timeout: inf", "`probe_timeout`"),
+        ("profile_dirs: [{a: b}]", "a list of folders"),
+        ('tls_key: "a\\0"', "NUL"),
+    ],
+)
+def test_a_bad_config_is_refused(configured, line, telltale):
+    with pytest.raises(InvalidInput, match=f"config.yaml:2: .*{telltale}"):
+        configured(f"port: 1\n{line}\n")
+
+
+def test_a_variables_fault_is_not_laid_at_the_config_file(configured, monkeypatch):
+    monkeypatch.setenv("LLAMADEPLOY_TLS_NAMES", "no good")
+    with pytest.raises(InvalidInput, match=r"^LLAMADEPLOY_TLS_NAMES"):
+        configured("tls_names: [good]")
+
+
+def test_a_second_config_file_is_not_passed_over_in_silence(configured, cli):
+    configured("port: 2", name="config.yml")
+    configured("port: 1")
+    assert port_of(cli, "smollm") == 1 and "config.yml is not read" in cli.said
 
 
 def test_version_and_completion(tmp_path):

@@ -33,32 +33,59 @@ def matching(pattern: str, wanted: str) -> AfterValidator:
     return AfterValidator(check)
 
 
+def lower(value: Any) -> Any:
+    return value.lower() if isinstance(value, str) else value
+
+
 def _address(value: str) -> str:
     try:
+        # Python takes any text for an IPv6 zone, and it would go into URLs and Caddy's config.
+        if not re.fullmatch(r"[\w.:%\[\]-]+", value, re.ASCII):
+            raise ValueError(value)
         return LOOPBACK if value == "localhost" else str(ipaddress.ip_address(value.strip("[]")))
     except ValueError:
         raise ValueError("should be an IP address, such as 127.0.0.1 or 0.0.0.0") from None
 
 
 def _program(value: Path) -> Path:
-    on_path = shutil.which(value) if len(value.parts) == 1 and not value.exists() else None
-    return paths.expand(on_path or value).absolute()
+    bare = len(value.parts) == 1 and not os.path.exists(value)  # noqa: PTH110, it never raises
+    return _file(Path((bare and shutil.which(value)) or value))
+
+
+def _file(value: Path) -> Path:
+    if "\0" in str(value):
+        raise ValueError("should hold no NUL character")
+    return paths.expand(value).absolute()
 
 
 def _listed(value: Any) -> Any:
-    return value.split(",") if isinstance(value, str) else value
+    return [item.strip() for item in value.split(",")] if isinstance(value, str) else value
+
+
+def _gpus(value: Any) -> Any:
+    items = _listed(value)
+    if not isinstance(items, list) or not all(isinstance(item, str) for item in items):
+        return value
+    return ",".join("all" if item.lower() == "all" else item for item in items)
 
 
 Program = Annotated[Path, AfterValidator(_program)]
-File = Annotated[Path, AfterValidator(lambda path: paths.expand(path).absolute())]
+File = Annotated[Path, AfterValidator(_file)]
 HostName = Annotated[str, matching(r"[\w*][\w.:-]*", "a host's name or address")]
 Port = Annotated[int, Field(ge=1, le=65535)]
 Address = Annotated[str, AfterValidator(_address)]
-LlamaRef = Annotated[str, matching(r"\w[\w./-]*", "a llama.cpp tag or commit, such as b10068")]
+LlamaRef = Annotated[
+    str, matching(r"\w[\w./-]{0,254}", "a llama.cpp tag or commit, such as b10068")
+]
 ImageName = Annotated[str, matching(r"[a-z0-9\[][\w.:/@\[\]-]*", "an image name, such as repo:tag")]
 Name = Annotated[str, matching(r"[a-z0-9][a-z0-9_-]{0,39}", "up to 40 of a-z, 0-9, - and _")]
-_GPU = r"(\d+|GPU-[0-9a-fA-F-]+)"
-Gpus = Annotated[str, matching(rf"all|{_GPU}(,{_GPU})*", "`all`, or indexes or UUIDs such as 0,1")]
+_GPU = r"([0-9]{1,9}|GPU-[0-9a-fA-F-]+)"
+Gpus = Annotated[
+    str,
+    BeforeValidator(_gpus),
+    matching(rf"all|{_GPU}(,{_GPU})*", "`all`, or indexes or UUIDs such as 0,1"),
+]
+_ANY_CASE = BeforeValidator(lower)
 
 _LABEL = r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?"
 Namespace = Annotated[str, matching(_LABEL, "up to 63 of a-z, 0-9 and -")]
@@ -75,12 +102,12 @@ class Choices(BaseModel):
     port: Port | None = None
     bind: Address | None = None
     auth: bool | None = None
-    network: Literal["bridge", "host"] | None = None
-    runtime: Literal["auto", "docker", "native", "kubernetes"] | None = None
+    network: Annotated[Literal["bridge", "host"], _ANY_CASE] | None = None
+    runtime: Annotated[Literal["auto", "docker", "native", "kubernetes"], _ANY_CASE] | None = None
     image: ImageName | None = None
     server_bin: Program | None = None
     llama_ref: LlamaRef | None = None
-    target: str | None = None
+    target: Annotated[str, _ANY_CASE] | None = None
     gpus: Gpus | None = None
     cpu: bool | None = None
     gateway: bool | None = None
@@ -115,14 +142,14 @@ class Settings(Choices, ClusterChoices):
     registry: ImageName | None = None
     profile_dirs: tuple[Path, ...] = ()
     start_timeout: float = Field(900, gt=0)
-    probe_timeout: float = Field(600, gt=0)
+    probe_timeout: float = Field(600, gt=0, le=1e9)  # a socket takes no more
     hang_timeout: float = Field(180, gt=0)
     webhook: Annotated[str, matching(r"https?://\S+", "an http or https URL")] | None = None
     start_at_boot: bool = True
     drain_timeout: float = Field(60, ge=0)
     hold_timeout: float = Field(900, gt=0, le=86400)
     caddy_bin: Program | None = None
-    host_groups: dict[str, tuple[str, ...]] = {}
+    host_groups: dict[str, Annotated[tuple[str, ...], BeforeValidator(_listed)]] = {}
     # Which of the above came from the command line: only those move a running deployment.
     explicit: frozenset[str] = frozenset()
 
@@ -132,7 +159,10 @@ class Settings(Choices, ClusterChoices):
         folders = value.split(os.pathsep) if isinstance(value, str) else value
         if not isinstance(folders, list | tuple):
             return value
-        return [paths.config_dir() / paths.expand(str(f)) for f in folders if f]
+        named = [folder for folder in folders if folder]
+        if not all(isinstance(folder, str | Path) for folder in named):
+            raise ValueError("should be a list of folders")
+        return [_file(paths.config_dir() / paths.expand(folder)) for folder in named]
 
 
 def load_settings(**options: object) -> Settings:
@@ -142,11 +172,9 @@ def load_settings(**options: object) -> Settings:
     # Not pydantic-settings: importing it would add a third to the time of `status`.
     for key in Settings.model_fields:
         if text := os.environ.get(variable := f"LLAMADEPLOY_{key.upper()}"):
-            document.values[key] = text
-            document.places[(key,)] = variable
+            document.put(key, text, variable)
     for key, value in given.items():
-        document.values[key] = value
-        document.places[(key,)] = f"--{key.replace('_', '-')}"
+        document.put(key, value, f"--{key.replace('_', '-')}")
     values = {key: value for key, value in document.values.items() if value is not None}
     try:
         return Settings.model_validate({**values, "explicit": given.keys()})
@@ -155,10 +183,15 @@ def load_settings(**options: object) -> Settings:
         raise userfile.explain(error, Settings, document, "invalid-config", hint) from error
 
 
-def _read_config() -> userfile.Document:
-    for name in ("config.yaml", "config.yml"):
-        if (path := paths.config_dir() / name).exists():
-            from llamadeploy import yamlfile  # slow to import
+def config_files() -> list[Path]:
+    """Only the first is read."""
+    both = (paths.config_dir() / name for name in ("config.yaml", "config.yml"))
+    return [path for path in both if path.exists()]
 
-            return yamlfile.read(path, "invalid-config")
-    return userfile.Document()
+
+def _read_config() -> userfile.Document:
+    if not (found := config_files()):
+        return userfile.Document()
+    from llamadeploy import yamlfile  # slow to import
+
+    return yamlfile.read(found[0], "invalid-config")

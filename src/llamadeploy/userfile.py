@@ -29,6 +29,11 @@ class Document:
             key = key[:-1]
         return self.places.get(key, "input")
 
+    def put(self, name: str, value: object, place: str) -> None:
+        self.values[name] = value
+        self.places = {key: at for key, at in self.places.items() if key[:1] != (name,)}
+        self.places[(name,)] = place
+
 
 def read_text(path: Path, cause: str) -> str:
     try:
@@ -45,7 +50,8 @@ def read_text(path: Path, cause: str) -> str:
         return raw.decode("utf-16" if utf16 else "utf-8-sig")
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
-        raise InvalidInput(cause, f"{path}:{line}: not UTF-8.", "Save it as UTF-8.") from error
+        problem = "damaged UTF-16" if utf16 else "not UTF-8"
+        raise InvalidInput(cause, f"{path}:{line}: {problem}.", "Save it as UTF-8.") from error
 
 
 def explain(
@@ -79,6 +85,8 @@ _PLAIN_WORDS = {
     "model_type": "should hold keys and values",
     "dict_type": "should hold keys and values",
     "string_type": "should be text",
+    "string_unicode": "should be valid UTF-8",
+    "path_type": "should be a path",
     "string_too_short": "should not be empty",
 }
 

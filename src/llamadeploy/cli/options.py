@@ -106,9 +106,11 @@ _ONE_BOX = {
 
 def settings_from(context: typer.Context) -> "Settings":
     """A command's parameters are settings wherever they share a name."""
-    from llamadeploy.settings import Settings, load_settings
+    from llamadeploy.settings import Settings, config_files, load_settings
 
     given = {key: value for key, value in context.params.items() if key in Settings.model_fields}
+    for ignored in config_files()[1:]:
+        output.reporter.warn(f"{ignored} is not read, since config.yaml is beside it.")
     settings = load_settings(**given)
     command = [*context.command_path.split(), ""][1]
     instead = _ONE_BOX.get(command)

@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
@@ -10,16 +10,20 @@ from llamadeploy.profile.values import (
     ANY_SCALAR,
     CacheType,
     Count,
+    DraftType,
     Experts,
+    File,
     Gpu,
     JsonObject,
     Layers,
     LoadMode,
     Positive,
+    SomeTokens,
     SourceText,
     Switch,
     Text,
     Threads,
+    TokenLimit,
     Tokens,
     Word,
 )
@@ -53,7 +57,7 @@ class _Section(BaseModel):
 class Draft(_Section):
     """Speculative decoding."""
 
-    type: Literal["mtp", "simple"] = "mtp"
+    type: DraftType = "mtp"
     """`mtp` uses a multi-token prediction head; `simple` uses a small ordinary model."""
     model: SourceText | None = None
     """The draft's file. Leave it out where the MTP head is inside the model."""
@@ -111,13 +115,13 @@ class Profile(_Section):
 
     context: Tokens | None = None
     """Tokens of context, shared by the slots. `32k` is 32768; 0 is the model's own."""
-    max_tokens: Annotated[int, Field(ge=-1, lt=2**31)] | None = None
+    max_tokens: TokenLimit | None = None
     """The default limit on an answer; -1 is none."""
     parallel: Positive | None = None
     """Slots: requests served at once."""
-    batch: Annotated[Tokens, Field(gt=0)] | None = None
+    batch: SomeTokens | None = None
     """Logical batch size."""
-    ubatch: Annotated[Tokens, Field(gt=0)] | None = None
+    ubatch: SomeTokens | None = None
     """Physical batch size. Larger reads prompts faster and takes more GPU memory."""
     flash_attention: Switch | None = None
     """Flash attention."""
@@ -137,7 +141,7 @@ class Profile(_Section):
 
     cache_ram: Annotated[int, Field(ge=-1, lt=2**31)] | None = None
     """MiB of RAM for the prompt cache; 0 turns it off, -1 is no limit."""
-    cache_reuse: Count | None = None
+    cache_reuse: Tokens | None = None
     """The smallest run of cached tokens worth shifting into place."""
     context_checkpoints: Count | None = None
     """Checkpoints for each slot, for sliding-window and hybrid models."""
@@ -146,18 +150,18 @@ class Profile(_Section):
     sleep_idle: Positive | None = None
     """Unload the model after this many idle seconds. The next request loads it again."""
 
-    image_min_tokens: Positive | None = None
+    image_min_tokens: SomeTokens | None = None
     """The fewest tokens for an image."""
-    image_max_tokens: Positive | None = None
+    image_max_tokens: SomeTokens | None = None
     """The most tokens for an image. Fewer are faster and coarser."""
-    image_batch_tokens: Positive | None = None
+    image_batch_tokens: SomeTokens | None = None
     """Image tokens encoded in one batch."""
 
     reasoning: Switch | None = None
     """Whether the model thinks before it answers."""
     jinja: bool | None = None
     """Use the Jinja engine for the chat template."""
-    chat_template_file: Path | None = None
+    chat_template_file: File | None = None
     """A template in place of the model's own, as a path from this file."""
     chat_template_kwargs: JsonObject = {}
     """Variables for the chat template."""

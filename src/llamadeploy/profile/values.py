@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -14,6 +15,7 @@ from pydantic import (
     WrapValidator,
 )
 
+from llamadeploy.settings import lower
 from llamadeploy.userfile import Unquoted
 from llamadeploy.weights.source import parse_source
 
@@ -21,12 +23,12 @@ _SWITCH_WORDS = {"true": "on", "yes": "on", "false": "off", "no": "off"}
 
 
 def _thousands(value: Any) -> Any:
-    match = re.fullmatch(r"(\d+)[kK]", value) if isinstance(value, str) else None
+    if not isinstance(value, str):
+        return value
+    if re.fullmatch(r"\d{1,3}\.000", value):  # 32.000 would pass for 32
+        raise ValueError("should be a whole number, with no point")
+    match = re.fullmatch(r"(\d{1,10})[kK]", value)
     return int(match[1]) * 1024 if match else value
-
-
-def _lower(value: Any) -> Any:
-    return value.lower() if isinstance(value, str) else value
 
 
 def _switch(value: Any) -> Any:
@@ -39,7 +41,7 @@ def one_of(wanted: str) -> WrapValidator:
 
     def check(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
         try:
-            return handler(_lower(value))
+            return handler(lower(value))
         except ValueError:
             raise ValueError(f"should be {wanted}") from None
 
@@ -49,7 +51,17 @@ def one_of(wanted: str) -> WrapValidator:
 def _text(value: str) -> str:
     if "\0" in value:
         raise ValueError("should hold no NUL character")
+    return _utf8(value)
+
+
+def _utf8(value: str) -> str:
+    if re.search(r"[\ud800-\udfff]", value):  # as Python keeps an argument's stray bytes
+        raise ValueError("should be valid UTF-8")
     return value
+
+
+def _file(value: Path) -> Path:
+    return Path(_text(str(value)))
 
 
 def _source(value: str) -> str:
@@ -59,16 +71,18 @@ def _source(value: str) -> str:
 def _typed(value: Any) -> Any:
     """Free-form values have no schema to type them, so they go by their looks."""
     if isinstance(value, dict):
-        return {key: _typed(item) for key, item in value.items()}
+        return {_utf8(key): _typed(item) for key, item in value.items()}
     if isinstance(value, list):
         return [_typed(item) for item in value]
+    if isinstance(value, str):
+        _utf8(value)
     if not isinstance(value, Unquoted):
         return value
     if _switch(value) in ("on", "off"):
         return _switch(value) == "on"
     try:
-        return json.loads(value)
-    except ValueError:
+        return json.loads(value.replace("_", "") if re.fullmatch(r"\d+(_\d+)+", value) else value)
+    except (ValueError, RecursionError):
         return str(value)
 
 
@@ -77,16 +91,22 @@ def _editor_allows(*kinds: dict[str, Any]) -> WithJsonSchema:
     return WithJsonSchema({"anyOf": list(kinds)})
 
 
+def _editor_allows_k(least: int) -> WithJsonSchema:
+    number = {"type": "integer", "minimum": least}
+    return _editor_allows(number, {"type": "string", "pattern": r"^\d+[kK]$"})
+
+
 Text = Annotated[str, AfterValidator(_text)]
 Word = Annotated[str, Field(min_length=1), AfterValidator(_text)]
+File = Annotated[Path, AfterValidator(_file)]
 ANY_SCALAR = _editor_allows({"type": "string"}, {"type": "number"}, {"type": "boolean"})
 SourceText = Annotated[Word, AfterValidator(_source)]
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 Positive = Annotated[int, Field(gt=0, lt=2**31)]
-Tokens = Annotated[
-    Count,
-    BeforeValidator(_thousands),
-    _editor_allows({"type": "integer", "minimum": 0}, {"type": "string", "pattern": r"^\d+[kK]$"}),
+Tokens = Annotated[Count, BeforeValidator(_thousands), _editor_allows_k(0)]
+SomeTokens = Annotated[Positive, BeforeValidator(_thousands), _editor_allows_k(1)]
+TokenLimit = Annotated[
+    int, Field(ge=-1, lt=2**31), BeforeValidator(_thousands), _editor_allows_k(-1)
 ]
 Switch = Annotated[
     Literal["on", "off", "auto"],
@@ -100,8 +120,9 @@ Experts = Annotated[
 Threads = Annotated[Literal["auto"] | Positive, one_of("`auto` or a number above 0")]
 CacheType = Annotated[
     Literal["f32", "f16", "bf16", "f8_e4m3", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl"],
-    BeforeValidator(_lower),
+    BeforeValidator(lower),
 ]
-LoadMode = Annotated[Literal["mmap", "none", "mlock", "mmap+mlock", "dio"], BeforeValidator(_lower)]
+DraftType = Annotated[Literal["mtp", "simple"], BeforeValidator(lower)]
+LoadMode = Annotated[Literal["mmap", "none", "mlock", "mmap+mlock", "dio"], BeforeValidator(lower)]
 Gpu = Annotated[Literal["auto", "required", "off"], BeforeValidator(_switch)]
 JsonObject = Annotated[dict[str, JsonValue], BeforeValidator(_typed)]

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Literal
-from urllib.parse import unquote
+from urllib.parse import parse_qs, unquote
 
 from llamadeploy.errors import Failure
 
@@ -23,8 +23,9 @@ _HUB = re.compile(
     r"(/(?P<file>.+)|:(?P<quant>[\w.-]+))?"
 )
 _LINK = re.compile(
-    r"https?://(?:huggingface|hf)\.co/(?P<repo>[^/]+/[^/?#]+)"
-    r"(?:/(?:resolve|blob)/(?P<revision>[^/]+)/(?P<file>[^?#]+))?/?(?:[?#].*)?"
+    r"(?i:https?://(?:www\.)?(?:huggingface|hf)\.co)/(?P<repo>[^/?#]+/[^/?#]+)"
+    r"(?:/(?P<view>resolve|blob|raw|tree)/(?P<revision>refs/pr/\d+|[^/?#]+)(?:/(?P<file>[^?#]+))?)?"
+    r"/?(?:\?(?P<query>[^#]*))?(?:#.*)?"
 )
 _SHARD = re.compile(r"(?P<stem>.+)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf")
 
@@ -59,7 +60,7 @@ def parse_source(text: str) -> Source:
         source: Source = Path(text)
         name = text
     else:
-        source = _hub_source(text)
+        source = _hub_source(text.strip())
         name = source.file or ""
     if name.endswith(".safetensors") and str(source) != STARTER:
         raise ValueError(f"llama-server reads only GGUF. {CONVERT_IT}")
@@ -68,14 +69,32 @@ def parse_source(text: str) -> Source:
 
 def _hub_source(text: str) -> HubSource:
     if link := _LINK.fullmatch(text):
-        source = HubSource(link["repo"], link["revision"], unquote(link["file"] or "") or None)
-        return _hub_source(str(source))
+        text = str(_linked(link))
     match = _HUB.fullmatch(text.rstrip("/"))
-    if not match or {"", ".", ".."} & set((match["file"] or "x").split("/")):
+    source = HubSource(**match.groupdict()) if match else None
+    if not (source and _is_plain(source.branch) and _is_plain(source.file or "any")):
         raise ValueError(
-            "should be a path, hf://owner/repo@COMMIT/file.gguf or hf://owner/repo:Q4_K_M"
+            "should be a path, hf://owner/repo@COMMIT/file.gguf, hf://owner/repo:Q4_K_M "
+            "or a model's link on huggingface.co"
         )
-    return HubSource(**match.groupdict())
+    return source
+
+
+def _linked(link: re.Match[str]) -> HubSource:
+    file = unquote(link["file"] or "")
+    # The Hub's viewer opens over a repository's page, or a folder's.
+    if viewed := parse_qs(link["query"] or "").get("show_file_info"):
+        file = viewed[0]
+    elif file and link["view"] == "tree" and not file.endswith(".gguf"):
+        raise ValueError("is a folder's link: open a .gguf file in it, and copy that link")
+    revision = link["revision"] and link["revision"].replace("/", "%2F")
+    return HubSource(link["repo"], revision, file or None)
+
+
+def _is_plain(name: str) -> bool:
+    """Both a revision and a file become paths in the cache."""
+    odd = re.search(r"[\x00-\x1f]|\s\Z", name)
+    return not (odd or {"", ".", ".."} & set(name.split("/")))
 
 
 def shard_names(name: str) -> list[str]:
