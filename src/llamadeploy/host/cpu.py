@@ -1,6 +1,7 @@
 """The cores that this process may really use."""
 
 import os
+import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
@@ -26,8 +27,9 @@ def cpu_flags(root: Path) -> frozenset[str]:
 def _quotas(root: Path) -> Iterator[float]:
     """The quota, in cores, of our cgroup and of each one above it."""
     mount = root / "sys/fs/cgroup"
-    for line in read(root / "proc/self/cgroup").splitlines():
-        _, controllers, name = line.split(":", 2)
+    for controllers, name in re.findall(
+        r"(?m)^\d+:([^:\n]*):(.*)", read(root / "proc/self/cgroup")
+    ):
         group = Path(name.lstrip("/"))
         for folder in (group, *group.parents):
             if not controllers:
@@ -37,5 +39,5 @@ def _quotas(root: Path) -> Iterator[float]:
                 period = read(mount / "cpu" / folder / "cpu.cfs_period_us")
             else:
                 continue
-            if quota.isdigit() and period.isdigit():
+            if quota.isdecimal() and period.isdecimal() and int(period):
                 yield int(quota) / int(period)

@@ -17,7 +17,7 @@ def runs_on(built: int, gpu: int, *, tegra: bool) -> bool:
 
 
 def archs_in(labels: Mapping[str, str]) -> list[int]:
-    return [int(arch) for arch in re.findall(r"\d+", labels.get(ARCH, ""))]
+    return [int(arch) for arch in re.findall(r"(?<!\d)\d{1,9}(?!\d)", labels.get(ARCH, ""))]
 
 
 def require_fit(what: str, labels: Mapping[str, str], target: Target, driver: int | None) -> None:
@@ -36,7 +36,7 @@ def require_fit(what: str, labels: Mapping[str, str], target: Target, driver: in
     jetpack = labels.get(JETPACK) or ("7" if cuda == "13" else "none")
     if target.jetpack and jetpack != target.jetpack:
         raise Failure("arch-mismatch", f"{what} is not for JetPack {target.jetpack}.", rebuild)
-    if cuda.isdigit():
+    if re.fullmatch(r"\d{1,9}", cuda):
         require_driver(int(cuda), driver)
 
 

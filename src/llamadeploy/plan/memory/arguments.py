@@ -12,6 +12,7 @@ Overrides = tuple[tuple[str, str], ...]  # patterns and their buffers; the first
 
 ALL = 10**6  # layers
 _DENSE = r"\.ffn_(up|down|gate)\."
+_SENSELESS = (ValueError, KeyError, re.error, OverflowError, RecursionError)
 CACHE_BYTES = {  # for each number
     "f32": 4,
     "f16": 2,
@@ -99,6 +100,8 @@ def _cache_type(text: str) -> str:
 
 def _overrides(text: str) -> Overrides:
     pairs = [part.partition("=")[::2] for part in text.split(",")]
+    if "[:" in text:  # Python would read [[:digit:]] otherwise than the server does
+        raise Unknown("a tensor's pattern has a POSIX class")
     return tuple((re.compile(pattern).pattern, buffer) for pattern, buffer in pairs)
 
 
@@ -116,7 +119,7 @@ def first_on_cpu(count: int, pattern: str = EXPERTS) -> Overrides:
 
 _VALUES: dict[str, tuple[str, Callable[[str], Any]]] = {
     "-c --ctx-size": ("context", _count),
-    "-np --parallel": ("parallel", lambda text: max(int(text), 0) or None),
+    "-np --parallel": ("parallel", lambda text: _count(str(max(int(text), 0))) or None),
     "-b --batch-size": ("batch", _count),
     "-ub --ubatch-size": ("ubatch", _count),
     "-fa --flash-attn": ("flash_attention", _on),
@@ -134,7 +137,7 @@ _VALUES: dict[str, tuple[str, Callable[[str], Any]]] = {
     "-fitt --fit-target": ("fit_target", lambda text: max(map(_count, re.split("[,/]", text)))),
     "-fitc --fit-ctx": ("fit_context", _count),
     "-lm --load-mode": ("load_mode", str),
-    "-cram --cache-ram": ("cache_ram", int),
+    "-cram --cache-ram": ("cache_ram", lambda text: int(text) if int(text) < 0 else _count(text)),
     "-ctxcp --ctx-checkpoints --swa-checkpoints": ("context_checkpoints", _count),
     "--image-max-tokens": ("image_max_tokens", _count),
     "--spec-type": ("mtp", lambda text: "draft-mtp" in text),
@@ -219,5 +222,5 @@ def _settings(args: list[str]) -> Iterator[tuple[str, Any]]:
             field, parse = _BY_FLAG[flag]
             try:
                 yield field, parse(following)
-            except (ValueError, KeyError, re.error):  # the server's own check will word it
+            except _SENSELESS:  # the server's own check will word it
                 raise Unknown(f"`{flag} {following}` makes no sense") from None
