@@ -40,6 +40,6 @@ def service(template: str, args: list[str], **values: object) -> str:
         f"systemd/{template}.service.j2",
         command=[sys.executable, "-m", "llamadeploy", *args],
         environment=dict(sorted(environment.items())),
-        user=user_name(),
+        user=user_name().replace("%", "%%"),
         **values,
     )

@@ -14,21 +14,35 @@ from llamadeploy.errors import Failure
 from llamadeploy.report import Reporter, human_size
 
 _COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*m")
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+# Controls, marks that reorder a line, and surrogates, which would go out as raw bytes.
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def plain(text: str) -> str:
     """With nothing left that a terminal would obey."""
-    return _CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", _COLOUR_CODE.sub("", text))
+    return _CONTROL.sub(_escaped, _COLOUR_CODE.sub("", text))
+
+
+def _escaped(found: re.Match[str]) -> str:
+    code = ord(found[0])
+    return f"\\x{code:02x}" if code < 256 else f"\\u{code:04x}"
+
+
+def _one_line(text: str) -> str:
+    return plain(re.sub(r"[\t\n]+", " ", text))
 
 
 def result(text: str) -> None:
-    typer.echo(plain(text))
+    encoding = sys.stdout.encoding
+    typer.echo(plain(text).encode(encoding, "backslashreplace").decode(encoding))
 
 
 def verbatim(text: str) -> None:
-    """For what is piped into a file or a shell."""
-    sys.stdout.write(plain(text) if sys.stdout.isatty() else text)
+    """For what is piped into a file or a shell: exact, and UTF-8 whatever the locale."""
+    if sys.stdout.isatty():
+        result(text.removesuffix("\n"))
+    else:
+        typer.echo(text.encode(errors="surrogateescape"), nl=False)
 
 
 def json_result(values: Mapping[str, object]) -> None:
@@ -36,6 +50,7 @@ def json_result(values: Mapping[str, object]) -> None:
 
 
 def table(rows: Sequence[Sequence[str]]) -> None:
+    rows = [[_one_line(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         result("  ".join(map(str.ljust, row, widths)).rstrip())
@@ -50,7 +65,7 @@ def confirm(question: str, *, default: bool) -> bool:
     if not (sys.stdin.isatty() and sys.stderr.isatty()):
         return default
     try:
-        return typer.confirm(question, default=default, err=True)
+        return typer.confirm(plain(question), default=default, err=True)
     except typer.Abort:
         raise KeyboardInterrupt from None
 
@@ -72,7 +87,19 @@ def failure(error: Failure, *, as_json: bool) -> None:
         json_result({"ok": False, **facts, "evidence": error.evidence, **details})
 
 
+def guard_logging() -> None:
+    """Libraries print too: the Hub's client logs whatever warning a server sends it."""
+    import logging
+
+    class Plain(logging.LogRecord):
+        def getMessage(self) -> str:
+            return plain(super().getMessage())
+
+    logging.setLogRecordFactory(Plain)
+
+
 def _say(label: str, text: str, colour: str | None = None) -> None:
+    label = plain(label)  # a cause's name may come from a box, or from a pod's log
     if colour and not os.environ.get("NO_COLOR"):
         label = typer.style(label, fg=colour, bold=True)
     with suppress(OSError):  # a terminal that has gone away must not stop a rollback
@@ -109,7 +136,7 @@ class _Terminal(Reporter):
             console=console.Console(stderr=True),
         ) as bar:
             label = name if len(name) <= 32 else f"{name[:31]}…"  # so that the bar fits 80 columns
-            task = bar.add_task(plain(label), total=total, completed=done)
+            task = bar.add_task(_one_line(label), total=total, completed=done)
             yield lambda count: bar.advance(task, count)
 
 

@@ -138,7 +138,7 @@ def _apply(changes: "Changes", look: Callable[[], "Changes"], *, restart: bool) 
     from llamadeploy.ops.provision.apply import provision
 
     def consent(what: str, stops: Sequence[str]) -> bool:
-        question = output.plain(f"{what} must be restarted, which stops {', '.join(stops)}. Go on?")
+        question = f"{what} must be restarted, which stops {', '.join(stops)}. Go on?"
         return restart or output.confirm(question, default=False)
 
     return provision(changes, look, consent, output.reporter)

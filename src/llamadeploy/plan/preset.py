@@ -73,7 +73,7 @@ def _text(argument: Argument, dialect: Dialect) -> str:
     if value is None:
         return "true"
     if flag in _JSON_FLAGS:  # JSON has escapes of its own
-        with suppress(ValueError):
+        with suppress(ValueError, RecursionError):
             value = json.dumps(json.loads(value)).replace("#", r"\u0023").replace(";", r"\u003b")
     if not (lost := _LOST.search(value)):
         return value
