@@ -31,8 +31,8 @@ class Interrupted(Failure):
 
     exit_code = 130
 
-    def __init__(self) -> None:
-        super().__init__("interrupted", "Interrupted.", "Run the same command again to go on.")
+    def __init__(self, fix: str = "Run the same command again to go on.") -> None:
+        super().__init__("interrupted", "Interrupted.", fix)
 
 
 def as_failure(error: BaseException) -> Failure:
@@ -43,7 +43,8 @@ def as_failure(error: BaseException) -> Failure:
         return Interrupted()
     if isinstance(error, OSError) and error.errno:
         message = f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        no_scratch = "No usable temporary directory" in message  # tempfile's word for a full disk
+        if error.errno in (errno.ENOSPC, errno.EDQUOT) or no_scratch:
             return Failure("disk-full", message, "Free some space; `llamadeploy prune` may help.")
         return Failure("file-error", message, "Check the path, its owner and its mode.")
     fix = "This is a bug in llamadeploy. Run it with LLAMADEPLOY_DEBUG=1, and report the traceback."

@@ -4,6 +4,8 @@ import json
 import os
 import shutil
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
@@ -19,7 +21,7 @@ def write_atomic(path: Path, content: str | bytes, mode: int = 0o600) -> None:
     descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
     draft = Path(name)
     try:
-        with os.fdopen(descriptor, "wb") as file:
+        with named_in_errors(path), os.fdopen(descriptor, "wb") as file:
             file.write(content.encode() if isinstance(content, str) else content)
             file.flush()
             os.fchmod(descriptor, mode)
@@ -32,6 +34,16 @@ def write_atomic(path: Path, content: str | bytes, mode: int = 0o600) -> None:
         os.fsync(folder)
     finally:
         os.close(folder)
+
+
+@contextmanager
+def named_in_errors(path: Path) -> Iterator[None]:
+    """A failed write names no file, and so does not say which disk is full."""
+    try:
+        yield
+    except OSError as error:
+        error.filename = error.filename or str(path)
+        raise
 
 
 def read_stored(path: Path, kind: type[Stored], remedy: str) -> Stored:
@@ -47,7 +59,7 @@ def read_stored(path: Path, kind: type[Stored], remedy: str) -> Stored:
         return kind.model_validate(data)
     except FileNotFoundError:
         return kind()
-    except (ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise Failure("state-damaged", f"{path} is damaged.", remedy) from error
 
 

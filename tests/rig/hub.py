@@ -19,6 +19,10 @@ class Hub:
         self.token = None
         self.status = None  # answer everything with this
         self.stop_at = None  # send no byte past this offset, and then fail
+        self.stall_at = None  # send no byte past this offset, and stay connected
+        self.cut_after = None  # hang up after this many bytes of each answer
+        self.mishaps = []  # (status, headers): how to answer the next requests for a file's bytes
+        self.closing = threading.Event()
         self.served_as = {}  # name -> other bytes, under the true file's hash
         self.claimed_size = None
         self.ignores_ranges = False
@@ -38,6 +42,7 @@ class Hub:
         return [r for r in self.requests if r[0] == "GET" and "/resolve/" in r[1]]
 
     def close(self):
+        self.closing.set()
         self._server.shutdown()
         self._server.server_close()
 
@@ -51,6 +56,8 @@ class _Handler(BaseHTTPRequestHandler):
         hub.requests.append((self.command, path, self.headers["Range"]))
         if hub.status:
             return self._reply(hub.status)
+        if hub.mishaps and self.command == "GET" and "/resolve/" in path:
+            return self._reply(*hub.mishaps.pop(0), body=b"<html>")
         if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
             return self._reply(401, {"X-Error-Code": "GatedRepo"})
         listing = re.fullmatch(r"/api/models/([^/]+/[^/]+)(?:/revision/(.+))?()", path)
@@ -92,11 +99,13 @@ class _Handler(BaseHTTPRequestHandler):
         self._head(206 if ranged else 200, headers, end - start)
         with body.open("rb") if large else io.BytesIO(body) as file, suppress(ConnectionError):
             file.seek(start)
-            left = min(end, hub.stop_at or end) - start
+            left = min(min(end, hub.stop_at or hub.stall_at or end) - start, hub.cut_after or end)
             while self.command == "GET" and left > 0:
                 count = self.wfile.write(file.read(min(left, 1 << 20)))
                 hub.sent += count
                 left -= count
+        if self.command == "GET" and hub.stall_at is not None and end > hub.stall_at:
+            hub.closing.wait(600)
         return None
 
     def _reply(self, status, headers=None, body=b""):

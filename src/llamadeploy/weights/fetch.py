@@ -76,7 +76,7 @@ def _download(source: HubSource, file: RemoteFile, reporter: Reporter) -> ledger
         ):
             hub.download(source, file.size, partial, advance)
             matches = finish() == file.etag and partial.stat().st_size == file.size
-        # Otherwise its tag is of another kind, or the download had to start over.
+        # Otherwise its tag may be of another kind.
         sha256 = file.etag if matches else _hash_if_intact(partial, file, reporter)
         if not sha256:
             partial.unlink()

@@ -1,18 +1,26 @@
 """Talking to the Hub through its own client."""
 
 import io
+import os
 import re
+import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
+from llamadeploy import files
 from llamadeploy.errors import Failure
 from llamadeploy.weights.ledger import Pin, RemoteFile
 from llamadeploy.weights.source import HubSource, Role, choose_file, shard_names
 
+if TYPE_CHECKING:
+    import httpx2
+
 _FIRST_RANGE = 2 << 20  # holds any header that has no vocabulary
 _RANGE = 4 << 20
+_PAUSES = (0, 1, 2, 3)  # seconds before each further try, of those in a row that bring nothing
+_LONGEST_PAUSE = 60  # a Hub that asks for more is not waited for
 
 
 def resolve(source: HubSource, role: Role) -> Pin:
@@ -22,7 +30,7 @@ def resolve(source: HubSource, role: Role) -> Pin:
     name, revision = source.file, source.branch
     if not name:
         with _explained(source):
-            info = hub.model_info(source.repo, revision=revision, timeout=30)
+            info = hub.model_info(source.repo, revision=revision, timeout=_timeout("ETAG"))
         name = choose_file(source, role, (file.rfilename for file in info.siblings or ()))
         revision = info.sha or revision
     found = []
@@ -39,48 +47,96 @@ def describe(source: HubSource) -> tuple[str, RemoteFile]:
     name = source.file or ""
     with _explained(source):
         url = hub.hf_hub_url(source.repo, name, revision=source.branch)
-        meta = hub.get_hf_file_metadata(url, timeout=30)
+        meta = hub.get_hf_file_metadata(url, timeout=_timeout("ETAG"))
     commit, etag = meta.commit_hash or "", meta.etag or ""
     # Both become names in the cache.
     if not (re.fullmatch(r"\w+", commit) and re.fullmatch(r"\w[\w-]*", etag)) or meta.size is None:
-        raise Failure(
-            "hub-unreachable",
-            f"What answered for {source} is not the Hub: it gave no commit, size or hash.",
-            "Check HF_ENDPOINT, and any proxy or login page on the way.",
-        )
+        raise _impostor(source, "it gave no commit, size or hash")
     return commit, RemoteFile(name=name, size=meta.size, etag=etag)
 
 
 @contextmanager
 def open_start(source: HubSource, size: int) -> Iterator[BinaryIO]:
     """For reading a file from its start. Little more is fetched than is read."""
-    with _explained(source), closing(_pieces(source, size)) as pieces:
+    with _explained(source), closing(_pieces(source, size, 0, whole=False)) as pieces:
         yield io.BufferedReader(_Stream(pieces))
 
 
-def _pieces(source: HubSource, size: int) -> Generator[bytes, None, None]:
+def _pieces(
+    source: HubSource, size: int, done: int, *, whole: bool
+) -> Generator[bytes, None, None]:
+    """The bytes from `done` on, asked for again wherever they break off.
+
+    The client's `http_get` would lose up to 10 MB at each break, give up at the first 500, sleep
+    for as long as a 429 says, and start over without end where ranges are ignored.
+    """
+    import httpx2
+    from huggingface_hub.errors import HfHubHTTPError
+
+    pauses = iter(_PAUSES)
+    while done < size:
+        start = done
+        end = size if whole else min(done + (_RANGE if done else _FIRST_RANGE), size)
+        try:
+            with _request(source, start, end, size) as reply:
+                # A server that ignores the range sends it all; we hang up when we have enough.
+                at = start if reply.status_code == 206 else 0
+                for piece in reply.iter_bytes():
+                    new, at = piece[done - at : max(size - at, 0)], at + len(piece)
+                    if new:
+                        done += len(new)
+                        yield new
+            if done == start:
+                return
+        except (httpx2.TransportError, HfHubHTTPError) as error:
+            pauses = iter(_PAUSES) if done > start else pauses
+            pause, asked = next(pauses, None), _asked_pause(error)
+            if pause is None or asked is None or asked > _LONGEST_PAUSE:
+                raise
+            time.sleep(max(pause, asked))
+
+
+@contextmanager
+def _request(source: HubSource, start: int, end: int, size: int) -> Iterator["httpx2.Response"]:
+    """On the client's own session, which sees to proxies, redirects and HF_HUB_OFFLINE."""
     import huggingface_hub as hub
     from huggingface_hub import utils
 
     url = hub.hf_hub_url(source.repo, source.file or "", revision=source.branch)
     headers = utils.build_hf_headers(library_name="llamadeploy")  # type: ignore[attr-defined]
-    done = 0
-    while done < size:
-        start, last = done, min(done + (_RANGE if done else _FIRST_RANGE), size) - 1
-        wanted = {**headers, "Range": f"bytes={start}-{last}", "Accept-Encoding": "identity"}
-        with utils.http_stream_backoff(  # type: ignore[attr-defined]
-            "GET", url, headers=wanted, timeout=30, max_retries=2
-        ) as reply:
-            utils.hf_raise_for_status(reply)  # type: ignore[attr-defined]
-            # A server that ignores the range sends it all; we hang up when we have enough.
-            at = start if reply.status_code == 206 else 0
-            for piece in reply.iter_bytes():
-                new, at = piece[done - at :], at + len(piece)
-                if new:
-                    done += len(new)
-                    yield new
-        if done == start:
-            return
+    headers["Accept-Encoding"] = "identity"
+    if start or end < size:
+        headers["Range"] = f"bytes={start}-{end - 1 if end < size else ''}"
+    session = hub.get_session()
+    with session.stream("GET", url, headers=headers, timeout=_timeout("DOWNLOAD")) as reply:
+        utils.hf_raise_for_status(reply)  # type: ignore[attr-defined]
+        # Kept, a login page would spoil the download that went on from it.
+        page = reply.headers.get("Content-Type", "").startswith("text/html")
+        if page and reply.headers.get("Content-Length") != str(size) and reply.status_code != 206:
+            raise _impostor(source, "it sent a web page")
+        yield reply
+
+
+def _asked_pause(error: Exception) -> float | None:
+    """In seconds. None if asking again can't help."""
+    from huggingface_hub import errors, utils
+
+    if not isinstance(error, errors.HfHubHTTPError):
+        return 0
+    status, headers = error.response.status_code, error.response.headers
+    if status < 500 and status not in (408, 429):
+        return None
+    limit = utils.parse_ratelimit_headers(headers)  # type: ignore[attr-defined]
+    if limit and not limit.remaining:
+        return limit.reset_in_seconds
+    after = headers.get("Retry-After", "")
+    return int(after) if after.isdecimal() else 0
+
+
+def _timeout(kind: str) -> int:
+    """The client's own variables, with more patience than its default."""
+    given = os.environ.get(f"HF_HUB_{kind}_TIMEOUT", "")
+    return int(given) if given.isdecimal() and int(given) else 20
 
 
 class _Stream(io.RawIOBase):
@@ -101,30 +157,14 @@ class _Stream(io.RawIOBase):
 def download(source: HubSource, size: int, partial: Path, advance: Callable[[int], None]) -> None:
     """Append the rest of a file to `partial`.
 
-    `hf_hub_download` throws its partial file away when it is stopped, which is too dear at 22 GB;
-    the client's `http_get` can go on from any offset.
+    `hf_hub_download` throws its partial file away when it is stopped, which is too dear at 22 GB.
     """
-    import huggingface_hub as hub
-    from huggingface_hub.constants import MAX_HTTP_DOWNLOAD_SIZE
-    from huggingface_hub.file_download import http_get
-    from huggingface_hub.utils import build_hf_headers, tqdm  # type: ignore[attr-defined]
-
-    class Progress(tqdm):
-        def __init__(self, *args: Any, **kwargs: Any) -> None:
-            super().__init__(*args, **{**kwargs, "disable": True})  # type: ignore[no-untyped-call]
-
-        def update(self, n: int = 1) -> None:
-            advance(n)
-
-    with _explained(source), partial.open("ab") as file:
-        http_get(
-            hub.hf_hub_url(source.repo, source.file or "", revision=source.branch),
-            file,
-            resume_size=file.tell(),
-            headers=build_hf_headers(library_name="llamadeploy"),
-            expected_size=size if size <= MAX_HTTP_DOWNLOAD_SIZE else None,
-            tqdm_class=Progress,
-        )
+    with files.named_in_errors(partial), _explained(source), partial.open("ab") as file:
+        for piece in _pieces(source, size, file.tell(), whole=True):
+            file.write(piece)
+            advance(len(piece))
+        if file.tell() < size:
+            raise _impostor(source, f"it has only {file.tell():,} of {size:,} bytes")
 
 
 @contextmanager
@@ -141,14 +181,30 @@ def _explained(source: HubSource) -> Iterator[None]:
     except errors.OfflineModeIsEnabled as error:
         message = f"{source} is not in the cache, and HF_HUB_OFFLINE is set."
         raise Failure("hub-unreachable", message, "Unset it for one `llamadeploy pull`.") from error
+    except httpx2.TimeoutException as error:
+        message = f"The Hub stalled: it sent nothing for too long, for {source}."
+        fix = "Run the command again; downloads resume. HF_HUB_DOWNLOAD_TIMEOUT gives it longer."
+        raise Failure("hub-unreachable", message, fix) from error
+    except ImportError as error:
+        if "socks" not in str(error).lower():
+            raise
+        message = f"Could not fetch {source}: the environment names a SOCKS proxy."
+        fix = "Unset ALL_PROXY and give HTTPS_PROXY an http:// one, or `pip install socksio`."
+        raise Failure("hub-unreachable", message, fix) from error
     except (httpx2.HTTPError, httpx2.InvalidURL, OSError, ValueError) as error:
         if isinstance(error, OSError) and error.errno:  # the disk, not the network
             raise
         raise Failure(
             "hub-unreachable",
             f"Could not fetch {source}: {error}",
-            "Check the network and HF_ENDPOINT, then run the command again; downloads resume.",
+            "Check the network, any proxy and HF_ENDPOINT, then run it again; downloads resume.",
         ) from error
+
+
+def _impostor(source: HubSource, sign: str) -> Failure:
+    message = f"What answered for {source} is not the Hub: {sign}."
+    fix = "Check HF_ENDPOINT, and any proxy or login page on the way."
+    return Failure("hub-unreachable", message, fix)
 
 
 def _refusal(source: HubSource, status: int, error: Exception) -> Failure:
@@ -168,9 +224,13 @@ def _refusal(source: HubSource, status: int, error: Exception) -> Failure:
             missing = "repository"
         message = f"The Hub has no such {missing}: {source}"
         return Failure("hub-not-found", message, "Check it against the repository's list of files.")
+    if (pause := _asked_pause(error)) is None:
+        fix = "Check HF_ENDPOINT. A file over 50 GB needs `hf download`, whose cache is used too."
+    else:
+        wait = f"{pause:.0f} s" if pause else "a little"
+        fix = f"Wait {wait} and run the command again; downloads resume."
     return Failure(
         "hub-unreachable",
         f"The Hub answered HTTP {status} for {source}.",
-        "Wait a little and run the command again; downloads resume."
-        + (" An HF_TOKEN raises the rate limit." if status == 429 else ""),
+        fix + (" An HF_TOKEN raises the rate limit." if status == 429 else ""),
     )

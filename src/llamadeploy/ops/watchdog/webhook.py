@@ -24,7 +24,8 @@ def remember(url: str | None) -> None:
 
 
 def address(settings: Settings) -> str | None:
-    return settings.webhook or (_stored().read_text() if _stored().exists() else None)
+    stored = _stored().exists()
+    return settings.webhook or (_stored().read_text(errors="replace") if stored else None)
 
 
 def send(name: str, event: Event, settings: Settings, reporter: Reporter) -> None:
@@ -36,7 +37,7 @@ def send(name: str, event: Event, settings: Settings, reporter: Reporter) -> Non
     try:
         response = httpx.post(url, json=body, timeout=10)
         problem = None if response.is_success else f"HTTP {response.status_code}"
-    except (httpx.HTTPError, httpx.InvalidURL) as error:
+    except (httpx.HTTPError, httpx.InvalidURL, ImportError, ValueError) as error:  # or a proxy's
         problem = type(error).__name__
     if problem:
         reporter.warn(f"The webhook did not take the event: {problem}.")
