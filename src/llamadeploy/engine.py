@@ -2,8 +2,9 @@
 
 import os
 import subprocess
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
@@ -40,7 +41,14 @@ class Engine:
     def _client(self) -> "docker.DockerClient":
         import docker
 
-        return docker.from_env(timeout=60)
+        def connect(version: str) -> docker.DockerClient:
+            client = docker.from_env(timeout=60, version=version)
+            client.api.trust_env = False  # or HTTP_PROXY would take a tcp:// engine's requests
+            return client
+
+        # Left to itself, the client would ask for the version before we could tell it that.
+        with closing(connect("1.41")) as first:
+            return connect(first.api.version(api_version=False)["ApiVersion"])
 
     @contextmanager
     def api(self) -> Iterator["docker.APIClient"]:
@@ -66,6 +74,22 @@ class Engine:
     @property
     def rootless(self) -> bool:
         return any("rootless" in option for option in self.info.get("SecurityOptions") or ())
+
+    def run_id(self) -> str:
+        """Changes when the engine restarts its containers, as it then makes its bridge anew."""
+        # On a new connection, since an engine that is stopping still answers on old ones.
+        with Engine().api() as api, closing(api):
+            found = api.networks(names=["bridge"])
+        return "".join(network["Id"] for network in found if network["Name"] == "bridge")
+
+    def comes_back(self, seconds: float = 60) -> bool:
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            with suppress(Failure):
+                self.run_id()
+                return True
+            time.sleep(0.2)
+        return False
 
     def problem(self) -> Failure | None:
         """Why this engine can't run a deployment, if it can't."""

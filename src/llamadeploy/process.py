@@ -1,9 +1,13 @@
 """Running other programs, always from argument lists."""
 
+import fcntl
 import os
+import signal
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -40,6 +44,46 @@ def run(
     except OSError as error:
         return Finished(_CANNOT_RUN, f"{command[0]}: {error.strerror}")
     return Finished(shell_code(done.returncode), done.stdout.decode(errors="replace"))
+
+
+def run_apart(command: Command, log: Path, timeout: float = 300) -> Finished:
+    """Like `run`, but it goes on to its end if we are interrupted or killed.
+
+    Until then it holds a lock on `log`, its output, which is how `wait_apart` knows of it.
+    """
+    wait_apart(log)
+    log.unlink(missing_ok=True)
+    with log.open("w+b") as output:
+        fcntl.flock(output, fcntl.LOCK_EX)
+        try:
+            child = subprocess.Popen(
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+            child.wait(timeout)
+        except subprocess.TimeoutExpired:
+            os.killpg(child.pid, signal.SIGKILL)
+            child.wait()
+            return Finished(_TIMED_OUT, f"{command[0]} did not finish in {timeout:.0f} s")
+        except OSError as error:
+            return Finished(_CANNOT_RUN, f"{command[0]}: {error.strerror}")
+        fcntl.flock(output, fcntl.LOCK_UN)  # a helper that it started may have the file too
+        output.seek(0)
+        return Finished(shell_code(child.returncode), output.read().decode(errors="replace"))
+
+
+def wait_apart(log: Path, timeout: float = 120) -> None:
+    """For a program that `run_apart` started, in this process or in one that was killed."""
+    deadline = time.monotonic() + timeout
+    with suppress(FileNotFoundError), log.open("rb") as output:
+        while time.monotonic() < deadline:
+            with suppress(BlockingIOError):
+                fcntl.flock(output, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                return
+            time.sleep(0.02)
 
 
 def stream(

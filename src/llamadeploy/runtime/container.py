@@ -1,16 +1,22 @@
 """A container started from a Compose file, and found again by its label."""
 
+import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from llamadeploy import files, process
 from llamadeploy.engine import Engine, parse_time
 from llamadeploy.errors import Failure
 from llamadeploy.runtime.base import STOP_SECONDS, Instance
 
+if TYPE_CHECKING:
+    import docker
+
 _OWNER, _PLAN = "llamadeploy.owner", "llamadeploy.plan"
+_COMPOSE_LOG = "compose.log"
+_REMOVAL_SECONDS = 60
 
 
 class Container:
@@ -38,11 +44,12 @@ class Container:
     def stop(self) -> None:
         from docker.errors import APIError, NotFound
 
+        process.wait_apart(self._folder / _COMPOSE_LOG)  # or its container would come after this
         with self._engine.api() as api:
             for container in self._containers():
                 with suppress(NotFound):
                     api.stop(container["Id"], timeout=STOP_SECONDS)
-                    api.remove_container(container["Id"], force=True, v=True)
+                    _remove(api, container["Id"])
             ours = {"label": f"com.docker.compose.project={self.project}"}
             for network in api.networks(filters=ours):
                 with suppress(APIError):  # the user may have joined containers of their own to it
@@ -90,7 +97,7 @@ class Container:
 
     def log(self, *, tail: int | None = None, follow: bool = False) -> Iterator[str]:
         for container in self._containers()[:1]:
-            with self._engine.api() as api:
+            with self._engine.api() as api, _unless_removed():
                 lines: Any = "all" if tail is None else tail
                 pending = b""
                 for chunk in api.logs(container["Id"], stream=True, follow=follow, tail=lines):
@@ -110,4 +117,32 @@ class Container:
 
 
 def compose(file: Path, project: str, *args: str) -> process.Finished:
-    return process.run(["docker", "compose", "--file", file, "--project-name", project, *args])
+    """Never cut short: the engine would go on with half of the work, and leave a stray."""
+    command: process.Command = ["docker", "compose", "--file", file, "--project-name", project]
+    return process.run_apart([*command, *args], file.with_name(_COMPOSE_LOG))
+
+
+def _remove(api: "docker.APIClient", container: str) -> None:
+    """The engine refuses while it is removing it already, as for a command that was cut off."""
+    from docker.errors import APIError
+
+    deadline = time.monotonic() + _REMOVAL_SECONDS
+    while True:
+        try:
+            return api.remove_container(container, force=True, v=True)
+        except APIError as error:
+            if error.status_code != 409 or time.monotonic() > deadline:
+                raise
+        time.sleep(0.05)
+
+
+@contextmanager
+def _unless_removed() -> Iterator[None]:
+    """By somebody else, since we listed it."""
+    from docker.errors import APIError
+
+    try:
+        yield
+    except APIError as error:
+        if error.status_code not in (404, 409):
+            raise
