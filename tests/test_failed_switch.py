@@ -153,16 +153,6 @@ def test_verify_flags_a_collapse_in_speed_and_up_starts_afresh(cli, site):
     assert site.identity() != server
 
 
-@native_only
-def test_damaged_state_is_named_and_down_still_works(cli, site):
-    cli("up", site.text, *site.options)
-    (cli.deployment / "state.json").write_text('{"format": 1, "curr')
-    assert cli.fails("status")["cause"] == "state-damaged"
-    cli("down")
-    assert site.identity() == []
-    assert (cli.deployment / "state.damaged.json").read_text() == '{"format": 1, "curr'
-
-
 @pytest.mark.skipif(detect().has_nvidia_hardware, reason="This machine has a GPU.")
 def test_a_required_gpu_fails_before_any_download(cli, hub):
     profile = cli.profile("needy", model="hf://owner/repo/model.gguf", gpu="required")

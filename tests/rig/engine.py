@@ -1,20 +1,34 @@
-"""A second machine: an empty engine, in a network namespace with no way out. Needs root."""
+"""Empty engines, each in a network namespace with no way out. They need root."""
 
 import os
 import shutil
 import subprocess
+import tempfile
 from contextlib import contextmanager
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 from rig import CACHE, ROOT, run
+from rig.cli import wait_for
+
+# Starts it again whenever it ends, as systemd would, but not while there is a file named `away`.
+_SUPERVISE = """cd "$1" && ip link set lo up && echo '{}' >daemon.json
+until [ -e end ]; do
+    [ -e away ] || dockerd --host "unix://$1/docker.sock" --config-file daemon.json \
+        --data-root "$1/data" --exec-root "$1/exec" --pidfile "$1/pid" >>log 2>&1
+    sleep 0.1
+done
+"""
+_STOP = 'pid=$(cat "$1/pid") && kill "$pid" && while [ -e "/proc/$pid" ]; do sleep 0.05; done'
+_AWAIT = "until docker info >/dev/null 2>&1; do sleep 0.1; done"
 
 
 @contextmanager
 def empty_engine():
-    if os.geteuid() or not shutil.which("dockerd"):
-        pytest.skip("A second engine needs root and dockerd.")
+    """A second machine."""
+    _require_dockerd()
     wait = 'echo "$$ $DOCKER_HOST $DOCKER_CONFIG"; cat'  # until its stdin closes
     command = [ROOT / ".ci" / "engine", "--empty", "sh", "-c", wait]
     env = {**os.environ, "LLAMADEPLOY_TEST_CACHE": str(CACHE)}
@@ -28,3 +42,41 @@ def empty_engine():
             inside=inside,
             run=lambda *words: run(*inside, *words, env={**os.environ, **env}),
         )
+
+
+@contextmanager
+def restartable_engine():
+    """`stop` is a command that returns once it has gone, and `restart` once it is back."""
+    _require_dockerd()
+    folder = Path(tempfile.mkdtemp(prefix="llamadeploy-engine."))  # short, for its sockets
+    (folder / "config/cli-plugins").mkdir(parents=True)
+    (folder / "config/cli-plugins/docker-compose").symlink_to(CACHE / "tools/bin/docker-compose")
+    env = {"DOCKER_HOST": f"unix://{folder}/docker.sock", "DOCKER_CONFIG": f"{folder}/config"}
+    stop = ["sh", "-c", _STOP, "stop", folder]
+    supervisor = subprocess.Popen(["unshare", "--net", "sh", "-c", _SUPERVISE, "engine", folder])
+
+    def answers():
+        ask = subprocess.run(["docker", "info"], env={**os.environ, **env}, capture_output=True)
+        return ask.returncode == 0
+
+    try:
+        wait_for(answers, "the engine")
+        yield SimpleNamespace(
+            env=env,
+            inside=["nsenter", f"--net=/proc/{supervisor.pid}/ns/net"],
+            stop=stop,
+            restart=["sh", "-c", f"{_STOP}; {_AWAIT}", "restart", folder],
+            away=folder / "away",
+            wait=lambda: wait_for(answers, "the engine"),
+        )
+    finally:
+        (folder / "end").touch()
+        while supervisor.poll() is None:
+            subprocess.run(stop, capture_output=True)
+        subprocess.run(["umount", folder / "exec/netns/default"], capture_output=True)
+        shutil.rmtree(folder)
+
+
+def _require_dockerd():
+    if os.geteuid() or not shutil.which("dockerd"):
+        pytest.skip("A second engine needs root and dockerd.")

@@ -43,6 +43,14 @@ def read_journal(deployment: Deployment) -> Journal:
         return Journal()  # not worth stopping `status` or the watchdog for
 
 
+def latest_events(deployment: Deployment, count: int) -> tuple[Event, ...]:
+    """Empty if a newer version wrote them, which is no reason to say nothing of the server."""
+    try:
+        return tuple(read_journal(deployment).events[-count:])
+    except Failure:
+        return ()
+
+
 def write_journal(deployment: Deployment, journal: Journal) -> None:
     journal.events = journal.events[-_KEPT:]
     files.write_atomic(deployment.folder / "watchdog.json", journal.model_dump_json(indent=2))

@@ -15,20 +15,33 @@ _STAND_BY = "import os, sys; os.read(0, 1) or os.execv(sys.argv[1], sys.argv[1:]
 
 @contextmanager
 def standing_by(name: str) -> Iterator[None]:
+    guard = _start(name)
+    try:
+        yield
+    except KeyboardInterrupt:  # one that nothing undid
+        _let_go(guard)
+        raise
+    finally:
+        if guard.stdin and not guard.stdin.closed:
+            guard.communicate(b".")
+
+
+def take_over(name: str) -> None:
+    """Have the undoing finished in the background, once we have given up the lock."""
+    _let_go(_start(name))
+
+
+def _start(name: str) -> "subprocess.Popen[bytes]":
     recover = [sys.executable, "-m", "llamadeploy", "watchdog", "run", "--name", name]
-    guard = subprocess.Popen(
+    return subprocess.Popen(
         [sys.executable, "-I", "-S", "-c", _STAND_BY, *recover],
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
         start_new_session=True,
     )
-    try:
-        yield
-    except KeyboardInterrupt:  # a second one, which cut the undoing short
-        if guard.stdin:
-            guard.stdin.close()
-        raise
-    finally:
-        if guard.stdin and not guard.stdin.closed:
-            guard.communicate(b".")
+
+
+def _let_go(guard: "subprocess.Popen[bytes]") -> None:
+    if guard.stdin:
+        guard.stdin.close()

@@ -18,8 +18,11 @@ class KeyFile:
         self._before = path.with_suffix(".before")
 
     def read(self) -> list[str]:
-        lines = self.path.read_text().splitlines() if self.path.exists() else []
-        return [line for line in lines if line and not line.startswith("#")]
+        """A file that is not text has none: its scraps would be keys that are easy to guess."""
+        text = self.path.read_text("utf-8", "replace") if self.path.exists() else ""
+        keys = [line for line in text.splitlines() if line and not line.startswith("#")]
+        together = "".join(keys).expandtabs()
+        return keys if together.isprintable() and "\ufffd" not in together else []
 
     def write(self, keys: Sequence[str]) -> None:
         files.write_atomic(self.path, "".join(f"{key}\n" for key in keys))

@@ -50,6 +50,9 @@ def look_ahead(
     state = deployment.read()
     if state.serving:
         _require_reachable(deployment, state.serving.plan)
+        if state.serving.plan.endpoint.key_file and not deployment.keys.read():
+            lost = f"{deployment.key_file} holds no key. Clients will need the new one made there."
+            transaction.reporter.warn(lost)
     resolved = resolve(settings, profile, state.last(switch=switch), switch=switch)
     if resolved.kept and not switch:
         kept = ", ".join(f"{key.replace('_', '-')} {v}" for key, v in resolved.kept.items())
@@ -118,16 +121,18 @@ def down(settings: Settings, reporter: Reporter = SILENT, *, force: bool = False
     if not deployment.folder.exists():
         return status_of(deployment)
     with deployment.locked():
+        deployment.reserve.release()  # so that a full disk can't keep the stop off the record
         try:
-            state = deployment.read()
+            deployment.mend_state(reporter)
         except Failure as failure:
             if failure.cause != "state-damaged":
                 raise
-            _stop_all(deployment, "native")
-            with suppress(Failure):  # there may never have been an engine
-                _stop_all(deployment, "docker")
+            _stop_unrecorded(deployment)
             reporter.warn(f"The damaged state is kept as {deployment.set_state_aside()}")
             return status_of(deployment)
+        state = deployment.read()
+        if not state.plans:
+            _stop_unrecorded(deployment)
         transaction = Transaction(deployment, settings, detect(), reporter)
         # Also one that is marked as stopped: a container that was given up on may have come back.
         current = state.current.plan if state.current else None
@@ -156,6 +161,14 @@ def open_transaction(settings: Settings, reporter: Reporter) -> Iterator[Transac
         transaction = Transaction(deployment, settings, detect(), reporter)
         transaction.recover()
         yield transaction
+
+
+def _stop_unrecorded(deployment: Deployment) -> None:
+    """With the state lost, our servers are still known by their labels."""
+    _stop_all(deployment, "native")
+    with suppress(Failure):  # there may never have been an engine
+        _stop_all(deployment, "docker")
+    boot.disable(deployment)
 
 
 def _stop_all(deployment: Deployment, runtime: RuntimeName) -> None:

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import datetime, timezone
 from functools import partial
 
 from llamadeploy import files
@@ -18,6 +19,8 @@ from llamadeploy.report import Reporter
 from llamadeploy.settings import Settings
 
 _DIAL_SECONDS = 0.1  # for a request that read the gateway's old address to arrive there
+_LISTENS_WITHIN = 60  # seconds of its start
+_FROM_THE_LOG = ("cpu-fallback", "server-crashed")  # verdicts that an empty log would also give
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,15 @@ class Servers:
         self.deployment.provide_for(plan)
         self.start_gateway(plan)
         self.deployment.runtime_of(plan).start(plan)
-        return self.prover(plan).prove_new(self.host)
+        try:
+            return self.prover(plan).prove_new(self.host)
+        except Failure as failure:
+            folder = self.deployment.folder
+            logs_here = plan.server.runtime == "native"
+            if failure.cause in _FROM_THE_LOG and logs_here and not files.free_bytes(folder):
+                message = f"{failure.message} Its log is cut short, as {folder} is on a full disk."
+                raise Failure("disk-full", message, "Free some space.") from failure
+            raise
 
     def start_gateway(self, plan: Plan) -> None:
         caddy = self.deployment.caddy
@@ -55,7 +66,7 @@ class Servers:
     def reopen(self, plan: Plan) -> None:
         """Put the gateway back before a server that was proven earlier."""
         self.start_gateway(plan)
-        if self.deployment.client(plan).health() == "loading":  # a reboot came between
+        if self._is_starting(plan):  # a reboot or a restart of the engine came between
             self.prover(plan).wait_until_ready()
         self.admit(plan)
 
@@ -78,6 +89,7 @@ class Servers:
         if plan.lane:
             with suppress(Failure, OSError):
                 self.deployment.caddy.close()
+            with suppress(Failure, OSError):
                 self.stop(plan)
 
     def stop_gateway(self, plan: Plan) -> None:
@@ -92,6 +104,14 @@ class Servers:
                 files.write_atomic(self.deployment.failed_log, "".join(f"{x}\n" for x in lines))
                 return {"log": str(self.deployment.failed_log)}
         return {}
+
+    def _is_starting(self, plan: Plan) -> bool:
+        health = self.deployment.client(plan).health()
+        if health != "unreachable":
+            return health == "loading"
+        instance = self.deployment.instance_of(plan)
+        age = instance and instance.started and datetime.now(timezone.utc) - instance.started
+        return bool(age and age.total_seconds() < _LISTENS_WITHIN)
 
     def _in_flight(self, plan: Plan) -> Callable[[], int]:
         if plan.models and not plan.lane:

@@ -3,19 +3,22 @@
 from contextlib import AbstractContextManager
 
 from llamadeploy.deploy.state import Deployment
-from llamadeploy.errors import Failure
+from llamadeploy.errors import Failure, as_failure
 from llamadeploy.report import SILENT, Reporter
 from llamadeploy.settings import Settings
 
 
 def settle(settings: Settings, reporter: Reporter = SILENT) -> Deployment:
-    """End a switch that was cut off, but don't wait for one under way."""
+    """End a switch that was cut off, and mend the state, but don't wait for another command."""
     deployment = Deployment(settings.name)
     state = deployment.read()
-    if state.pending or state.retiring:
+    if state.pending or state.retiring or deployment.state_file.is_damaged():
         from llamadeploy.deploy.lifecycle import open_transaction  # slow, and rarely needed
 
-        recover_unless_busy(open_transaction(settings, reporter))
+        try:
+            recover_unless_busy(open_transaction(settings, reporter))
+        except (Failure, OSError) as error:  # a look is most wanted when something is wrong
+            reporter.warn(f"The last switch is not tidied up yet: {as_failure(error).message}")
     return deployment
 
 

@@ -4,7 +4,7 @@ import hashlib
 import os
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
 
@@ -12,16 +12,19 @@ from pydantic import Field
 
 from llamadeploy import files, paths
 from llamadeploy.deploy.keyfile import KeyFile, new_key
+from llamadeploy.deploy.reserve import Reserve
+from llamadeploy.deploy.statefile import StateFile
 from llamadeploy.engine import Engine
 from llamadeploy.errors import Failure
 from llamadeploy.host.usage import Usage, usage_of
 from llamadeploy.plan import caddy
 from llamadeploy.plan.plan import Frozen, LaneName, Plan, RuntimeName
+from llamadeploy.report import Reporter
 from llamadeploy.runtime.base import Instance, Runtime
 from llamadeploy.runtime.compose import ComposeRuntime
 from llamadeploy.runtime.gateway import Caddy
 from llamadeploy.runtime.native import NativeRuntime
-from llamadeploy.server.client import Client
+from llamadeploy.server.client import Client, Refused
 from llamadeploy.server.probes import Answer
 from llamadeploy.settings import Choices
 
@@ -81,6 +84,9 @@ class Deployment:
         self.folder = paths.state_dir() / "deployments" / name
         self.key_file = self.folder / "api-key"
         self.keys = KeyFile(self.key_file)
+        remedy = f"Run `{self.command('down')}`, which sets it aside, and then `up` again."
+        self.state_file = StateFile(self.folder / "state.json", State, remedy)
+        self.reserve = Reserve(self.folder / "reserve")
         self.slots_dir = self.folder / "slots"
         self.failed_log = self.folder / "failed.log"
         # Two users, or two homes, may each have a deployment of the same name.
@@ -95,17 +101,28 @@ class Deployment:
         return [cls(folder.name) for folder in sorted(paths.state_dir().glob("deployments/*"))]
 
     def read(self) -> State:
-        remedy = f"Run `{self.command('down')}`, which sets it aside, and then `up` again."
-        return files.read_stored(self.folder / "state.json", State, remedy)
+        # With no file, the spare counts only if a server would be lost without it.
+        spare = None if self.state_file.path.exists() else self.state_file.spare()
+        return spare if spare and (spare.serving or spare.pending) else self.state_file.read()
 
     def write(self, state: State) -> None:
-        files.write_atomic(self.folder / "state.json", state.model_dump_json(indent=2))
+        self.state_file.write(state)
 
     def update(self, **changes: object) -> None:
         self.write(self.read().model_copy(update=changes))
 
     def set_state_aside(self) -> Path:
-        return (self.folder / "state.json").replace(self.folder / "state.damaged.json")
+        return self.state_file.set_aside()
+
+    def mend_state(self, reporter: Reporter) -> None:
+        """Make the state and its spare agree again. The caller holds the lock."""
+        state = self.read()
+        if self.state_file.is_damaged():
+            kept = self.set_state_aside()
+            reporter.warn(f"The state was damaged, so its spare is used. It is kept as {kept}")
+        if (state.current or state.pending) and not self.state_file.in_step():
+            with suppress(OSError):  # on a full disk, one of the two will do
+                self.write(state)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -185,6 +202,18 @@ class Deployment:
     def key_for(self, plan: Plan) -> str | None:
         return next(iter(self.keys.read()), None) if plan.endpoint.key_file else None
 
+    def require_key(self, plan: Plan) -> None:
+        """The server read its keys when it started, and the file may have changed since."""
+        if not plan.endpoint.key_file:
+            return
+        try:
+            self.client(plan).get("/props", timeout=2)
+        except Failure as failure:
+            if isinstance(failure, Refused) and failure.status == 401:
+                message = f"{self.key_file} is damaged, or was changed after the server started."
+                fix = "Put it back, or run `up` again. With no key in it, that makes a new one."
+                raise Failure("state-damaged", message, fix) from failure
+
     def provide_for(self, plan: Plan) -> None:
         """Make the key and the slots folder, if the plan has them and they are not there yet."""
         self.make_folder()
@@ -197,7 +226,7 @@ class Deployment:
 
     def keep(self, content: bytes, suffix: str, mode: int = 0o644) -> Path:
         copy = self.kept_as(content, suffix)
-        if not copy.exists():
+        if not copy.exists() or copy.read_bytes() != content:
             self.make_folder()
             files.write_atomic(copy, content, mode)
         return copy

@@ -6,7 +6,7 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any, Literal
 
-from llamadeploy.deploy.events import Event, read_journal
+from llamadeploy.deploy.events import Event, latest_events
 from llamadeploy.deploy.state import Deployment, Proof
 from llamadeploy.errors import Failure
 from llamadeploy.host.usage import Usage
@@ -58,7 +58,7 @@ def status_of(deployment: Deployment) -> Status:
     try:
         live = {"phase": "stopped"} if state.stopped else _live(deployment, plan, state.pending)
     except Failure as failure:
-        live = {"phase": "dead", "problem": f"{failure.message} {failure.fix}"}
+        live = {"phase": "dead", "problem": _in_words(failure)}
     on_record = Status(
         name=deployment.name,
         phase="switching",
@@ -79,7 +79,7 @@ def status_of(deployment: Deployment) -> Status:
         proof=state.current.latest_proof,
         previous=state.previous.plan.profile if state.previous else None,
         switching_to=switching_to,
-        events=tuple(read_journal(deployment).events[-5:]),
+        events=latest_events(deployment, 5),
     )
     return on_record.model_copy(update=live | ({"phase": "switching"} if state.pending else {}))
 
@@ -104,22 +104,35 @@ def _live(deployment: Deployment, plan: Plan, pending: Plan | None) -> dict[str,
     """The fields that the runtime and the server answer for."""
     instance = deployment.instance_of(plan)
     if not (instance and instance.running and instance.started):
-        return {"phase": "dead"}
+        again = deployment.command("up PROFILE")
+        gone = f"The server {'has stopped' if instance else 'is gone'}. `{again}` starts it again."
+        return {"phase": "dead", "problem": None if pending else gone}
     try:
         if plan.lane and not pending:
             deployment.caddy.require_open(plan)
     except Failure as failure:
-        problem = f"{failure.message} {failure.fix}"
-        return {"phase": "unresponsive", "running": True, "problem": problem}
+        return {"phase": "unresponsive", "problem": _in_words(failure)}  # no client gets an answer
     client = deployment.client(plan)
     phase = _PHASES[client.health()]
+    load = _load(client, plan) if phase == "serving" else None
+    problem = None
+    try:
+        if phase == "serving" and not (load or pending):
+            deployment.require_key(plan)
+    except Failure as failure:
+        problem = _in_words(failure)
     return {
         "phase": phase,
         "running": True,
         "uptime_s": max(0, int((datetime.now(timezone.utc) - instance.started).total_seconds())),
         "memory": deployment.usage(plan),
-        "load": _load(client, plan) if phase == "serving" else None,
+        "load": load,
+        "problem": problem,
     }
+
+
+def _in_words(failure: Failure) -> str:
+    return f"{failure.message} {failure.fix}"
 
 
 def _load(client: Client, plan: Plan) -> Load | None:

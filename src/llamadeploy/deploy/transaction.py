@@ -4,15 +4,19 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 
 from llamadeploy.deploy import fitting, guard
+from llamadeploy.deploy.claim import port_claimed
 from llamadeploy.deploy.gateway import in_lane, on_free_port
+from llamadeploy.deploy.outage import EngineWatch
 from llamadeploy.deploy.servers import Servers
 from llamadeploy.deploy.state import Deployment, Proof, Release, State
-from llamadeploy.errors import Failure, as_failure
+from llamadeploy.errors import Failure, Interrupted, as_failure
 from llamadeploy.host.detect import detect
 from llamadeploy.host.facts import Host
 from llamadeploy.plan.plan import Plan
 from llamadeploy.report import Reporter
 from llamadeploy.settings import Choices, Settings
+
+_NO_ENGINE = ("docker-not-running", "docker-permission")
 
 
 class Transaction:
@@ -35,34 +39,34 @@ class Transaction:
         before = self.deployment.read()
         old = before.serving.plan if before.serving else None
         plan = in_lane(plan, old)
-        with self._guarded(plan, old):
-            with self._undone_on_failure(before):
+        self.deployment.reserve.claim()
+        watch = EngineWatch(self.deployment.engine, old or plan, self.reporter)
+        with port_claimed(plan.endpoint, self.deployment), self._guarded(plan, old):
+            with self._undone_on_failure(before, watch):
                 proof = self._bring_up(plan, old, keys)
                 self.servers.admit(plan)
                 same = before.current and before.current.plan.digest == plan.digest
                 if before.current and same:
                     self._warn_if_slower(proof, before.current)
-                self.deployment.write(
+                release = Release(plan=plan, proof=proof, latest_proof=proof, options=options)
+                self._commit(
                     State(
-                        current=Release(
-                            plan=plan, proof=proof, latest_proof=proof, options=options
-                        ),
+                        current=release,
                         previous=before.previous if same or keys else before.current,
                         retiring=old if self.deployment.read().old_untouched else None,
                     )
                 )
-            try:
-                self._finish()
-            except KeyboardInterrupt:  # too late to undo: the new server is proven, and serves
-                self.reporter.warn("Cutting off the requests that the old server still has.")
-                self._finish(drain=False)
+            self._conclude(release, watch)
 
     @contextmanager
     def borrowed(self) -> Iterator[None]:
         """For `try_out`. Whatever happens inside, what served before serves again after it."""
         before = self.deployment.read()
-        with self._guarded(before.serving.plan if before.serving else None):
-            with self._undone_on_failure(before):
+        old = before.serving.plan if before.serving else None
+        self.deployment.reserve.claim()
+        watch = EngineWatch(self.deployment.engine, old, self.reporter)
+        with self._guarded(old):
+            with self._undone_on_failure(before, watch):
                 yield
             if problem := self._undo(before, keep_log=False).get("restore_error"):
                 message = f"What served before did not come back: {problem}"
@@ -83,6 +87,7 @@ class Transaction:
 
     def recover(self) -> dict[str, object] | None:
         """End a switch that was cut off, by `kill -9` or a power cut, and say how that went."""
+        self.deployment.mend_state(self.reporter)
         state = self.deployment.read()
         if state.pending:
             self.reporter.warn(f"The switch to {state.pending.profile} was cut off; undoing it.")
@@ -118,6 +123,7 @@ class Transaction:
     def prove_again(self, release: Release, *, deep: bool = False) -> None:
         if release.plan.lane:
             self.deployment.caddy.require_open(release.plan)
+        self.deployment.require_key(release.plan)
         proof = self.servers.prover(release.plan).prove_again(release, deep=deep)
         self.deployment.update(current=release.model_copy(update={"latest_proof": proof}))
 
@@ -166,6 +172,31 @@ class Transaction:
         if not hold:
             self.servers.stop_gateway(old)
 
+    def _commit(self, state: State) -> None:
+        try:
+            self.deployment.write(state)
+        except KeyboardInterrupt:
+            if self.deployment.read().pending:
+                raise
+            self.deployment.write(state)  # it is on record, so it is too late to undo
+
+    def _conclude(self, release: Release, watch: EngineWatch) -> None:
+        """The new server is proven and serves, so what goes wrong now is no reason to undo."""
+        try:
+            self._finish()
+        except KeyboardInterrupt:
+            self.reporter.warn("Cutting off the requests that the old server still has.")
+            self._finish(drain=False)
+        except (Failure, OSError):
+            self.deployment.reserve.release()
+            outage = watch.outage()
+            if outage and outage.cause in _NO_ENGINE:
+                raise
+            self._finish(drain=False)
+            if outage:
+                self.servers.reopen(release.plan)
+                self.prove_again(release)
+
     def _finish(self, *, drain: bool = True) -> None:
         """What is left once the new server is on record."""
         self.deployment.keys.settle()
@@ -192,12 +223,21 @@ class Transaction:
             self.reporter.warn(f"{slower} That is now the speed to hold it against.")
 
     @contextmanager
-    def _undone_on_failure(self, before: State) -> Iterator[None]:
+    def _undone_on_failure(self, before: State, watch: EngineWatch) -> Iterator[None]:
         try:
             yield
         except (Exception, KeyboardInterrupt) as error:
             failure = as_failure(error)
-            failure.details |= self._undo(before)
+            try:
+                if (outage := watch.outage()) and not isinstance(failure, Interrupted):
+                    failure = outage
+                failure.details |= self._undo(before)
+            except KeyboardInterrupt:
+                guard.take_over(self.deployment.name)
+                status = self.deployment.command("status")
+                raise Interrupted(
+                    f"It is being undone in the background; see `{status}`."
+                ) from error
             if failure is error:
                 raise
             raise failure from error
@@ -209,6 +249,7 @@ class Transaction:
             return {}
         details = self.servers.keep_log(failed) if keep_log else {}
         old = before.serving.plan if before.serving else None
+        self.deployment.reserve.release()
         try:
             self.deployment.keys.revert()
             if not (old and state.old_untouched and self._go_back(failed, old)):
@@ -217,8 +258,12 @@ class Transaction:
         except (Failure, OSError) as error:
             second = as_failure(error)
             details |= {"restored": None, "restore_error": f"{second.message} {second.fix}"}
-            self.servers.give_up(old or failed)
-            if second.cause == "docker-not-running":
+            if old and old.lane and state.old_untouched and second.cause in _NO_ENGINE:
+                with suppress(OSError):  # it may well be running, or come back with the engine
+                    self.deployment.caddy.send_to(old.lane)
+            else:
+                self.servers.give_up(old or failed)
+            if second.cause in (*_NO_ENGINE, "disk-full"):
                 return details  # left pending, so that the next command tries again
         with suppress(OSError):
             self.deployment.write(

@@ -92,7 +92,7 @@ class Caddy:
 
     def _dialled(self) -> str | None:
         active = self.folder / caddy.ACTIVE
-        return active.read_text() if active.exists() else None
+        return active.read_text(errors="replace") if active.exists() else None
 
     def _dial(self, address: str) -> None:
         if self._dialled() != address:

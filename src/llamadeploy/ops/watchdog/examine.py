@@ -61,6 +61,8 @@ def _examine_server(
         raise _death(deployment, plan, instance)
     if health == "loading":
         return "loading"
+    if health == "ready":
+        deployment.require_key(plan)  # a restart would lock clients out, or let anyone in
     if plan.models:
         return _examine_router(deployment, release, settings)
     return _examine_model(deployment, release, settings, Prover(plan, deployment, settings, SILENT))

@@ -1,6 +1,5 @@
 """A round of the watchdog: examine each deployment, and heal it within limits."""
 
-import time
 from contextlib import suppress
 from datetime import datetime, timedelta, timezone
 from pathlib import Path
@@ -22,7 +21,9 @@ from llamadeploy.settings import Settings
 MAX_ATTEMPTS = 2
 COOLDOWN = timedelta(minutes=30)
 # Every start would meet these. The host's faults come and go, and are tried afresh instead.
-_NEEDS_A_PERSON = ("arch-mismatch", "docker-permission", "mmproj-mismatch", "model-unsupported")
+_NEEDS_A_PERSON = (
+    "arch-mismatch", "docker-permission", "mmproj-mismatch", "model-unsupported", "state-damaged",
+)  # fmt: skip
 
 
 class Outcome(BaseModel):
@@ -77,7 +78,7 @@ class _Visit:
         deployment, journal = self._deployment, self._journal
         if pending := deployment.read().pending:
             return self._undo_switch(pending.profile)
-        if deployment.read().retiring:
+        if deployment.read().retiring or deployment.state_file.is_damaged():
             with deployment.locked():
                 self._transaction().recover()
         release = deployment.read().serving
@@ -168,11 +169,7 @@ class _Visit:
         if not result.ok:
             message = f"Could not restart Docker: {result.output.strip()}"
             raise Failure("engine-error", message, "Run `llamadeploy watchdog install` again.")
-        for _ in range(60):
-            with suppress(Failure), self._deployment.engine.api() as api:
-                api.version()
-                return
-            time.sleep(1)
+        self._deployment.engine.comes_back()
 
     def _transaction(self) -> Transaction:
         return Transaction(self._deployment, self._settings, detect(), self._reporter)
