@@ -71,6 +71,10 @@ def is_model(spec: str) -> bool:
     return "/" in spec and paths.expand(spec).is_dir()
 
 
+def names_a_file(spec: str) -> bool:
+    return is_model(spec) or catalog.is_path(spec)
+
+
 def _find(
     spec: str, base: Path, user_dirs: Sequence[Path], child: Path | None, place: str | None
 ) -> Path:

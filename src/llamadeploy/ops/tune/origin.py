@@ -35,7 +35,8 @@ def running_origin(settings: Settings, overrides: Sequence[str]) -> tuple[Origin
     if plan.models:
         raise InvalidInput("invalid-usage", "A router's profiles are tuned one by one.", _NAME_IT)
     model = next(weight.source for weight in plan.weights if weight.role == "model")
-    for spec in (plan.profile, f"{plan.profile}.yaml", f"{plan.profile}.yml", model):
+    files = [plan.profile + suffix for suffix in (".yaml", ".yml", ".env")]
+    for spec in (plan.profile, *files, ".env", model):
         with suppress(InvalidInput):
             origin = Origin(spec, overrides, settings.profile_dirs)
             loaded = origin.load()

@@ -12,9 +12,7 @@ from llamadeploy import paths
 from llamadeploy.errors import InvalidInput
 from llamadeploy.ops.tune.knobs import Values
 from llamadeploy.ops.tune.origin import Origin
-from llamadeploy.profile import catalog
-
-_A_FILE = r"\.(ya?ml|gguf|safetensors)$"
+from llamadeploy.profile import catalog, loader
 
 
 def destination(origin: Origin, name: str | None) -> Path:
@@ -25,7 +23,7 @@ def destination(origin: Origin, name: str | None) -> Path:
         stem = re.sub(r"-tuned(-\d+)?$", "", stem) + "-tuned"
         names = itertools.chain([stem], (f"{stem}-{n}" for n in itertools.count(2)))
         name = next(each for each in names if each not in taken)
-    elif not re.fullmatch(r"\w[\w.-]{0,99}", name) or re.search(_A_FILE, name, re.IGNORECASE):
+    elif not re.fullmatch(r"\w[\w.-]{0,99}", name) or loader.names_a_file(name.lower()):
         message = "--save-as takes a profile's name, not a file's."
         raise InvalidInput("invalid-usage", message, "Use letters, digits, - and _, as in my-qwen.")
     elif name in taken:
