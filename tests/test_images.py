@@ -8,12 +8,12 @@ from rig import hosts, images, llama, run
 from rig.cli import free_port
 
 from llamadeploy import process
-from llamadeploy.deploy import lifecycle
+from llamadeploy.deploy import lifecycle, storage
 from llamadeploy.deploy.export import export
 from llamadeploy.deploy.supplier import Supplier
 from llamadeploy.engine import Engine
 from llamadeploy.errors import Failure
-from llamadeploy.image import build, labels, targets
+from llamadeploy.image import build, choose, labels, replaced, targets
 from llamadeploy.plan import render
 from llamadeploy.profile.loader import load
 from llamadeploy.report import SILENT
@@ -99,6 +99,23 @@ def test_the_order_of_images(tmp_path, labelled, monkeypatch):
     assert obtain(llama_ref="b10068") == "llamadeploy-test/built:1"
     assert obtain(image=images.server_image()) == images.server_image()
     assert len(tried) == 3
+
+
+@pytest.mark.engine
+def test_an_image_outlives_its_rebuild_until_it_is_pruned(labelled):
+    engine, target = Engine(), targets.named("sm_75")
+    tag = labelled("rebuilt", "75-real", "b1")
+    proven = engine.image(tag).id
+    with replaced.kept(engine, tag):  # a build that failed, or changed nothing
+        pass
+    assert len(json.loads(run("docker", "inspect", tag))[0]["RepoTags"]) == 1
+
+    with replaced.kept(engine, tag):
+        labelled("rebuilt", "75-real", "b2")
+    run("docker", "image", "prune", "--force")
+    assert engine.image(proven) and not choose.local_image(engine, target, None, "b1")
+    storage.prune(lambda _: True)
+    assert engine.image(tag) and not engine.image(proven)
 
 
 @pytest.mark.engine

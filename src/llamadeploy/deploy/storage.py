@@ -11,7 +11,7 @@ from llamadeploy.deploy import receipts
 from llamadeploy.deploy.state import Deployment
 from llamadeploy.engine import Engine
 from llamadeploy.errors import Failure
-from llamadeploy.image import build, labels
+from llamadeploy.image import build, labels, replaced
 from llamadeploy.plan.plan import Plan
 from llamadeploy.profile.loader import Loaded
 from llamadeploy.report import SILENT, Reporter, human_size
@@ -147,15 +147,22 @@ def _old_images(plans: list[Plan]) -> list[Leftover]:
     with engine.api() as api:
         used = {plan.server.id for plan in plans}
         used |= {container["ImageID"] for container in api.containers(all=True)}
-        images = api.images(filters={"label": labels.ARCH, "dangling": True})
-    untagged = [
-        Leftover(
-            f"image {each['Id'][7:19]}", each["Size"], partial(engine.remove_image, each["Id"])
-        )
-        for each in images
+        ours = {"label": labels.ARCH}
+        untagged = api.images(filters={**ours, "dangling": True})
+        tagged = api.images(filters=ours)
+    names = [(each, each["Id"]) for each in untagged]
+    names += [
+        (each, tag)
+        for each in tagged
+        for tag in each["RepoTags"] or ()
+        if replaced.is_spare_tag(tag)
+    ]
+    old = [
+        Leftover(f"image {each['Id'][7:19]}", each["Size"], partial(engine.remove_image, name))
+        for each, name in names
         if each["Id"] not in used
     ]
-    return untagged + _old_bundle_images(engine, used)
+    return old + _old_bundle_images(engine, used)
 
 
 def _old_bundle_images(engine: Engine, used: set[str]) -> list[Leftover]:

@@ -11,8 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from llamadeploy import files, paths, process
+from llamadeploy.engine import Engine
 from llamadeploy.errors import Failure
-from llamadeploy.image import labels
+from llamadeploy.image import labels, replaced
 from llamadeploy.image.recipe import Recipe, find_nvcc
 from llamadeploy.image.targets import Target
 from llamadeploy.report import Reporter
@@ -37,7 +38,8 @@ def build(recipe: Recipe, reporter: Reporter) -> Built:
     # Not under /tmp, which may be in the RAM that the compiler needs.
     with tempfile.TemporaryDirectory(prefix="build-", dir=paths.cache_dir()) as scratch:
         if recipe.in_container:
-            _run(docker_command(recipe, _context(recipe, Path(scratch))), None, log, reporter)
+            with replaced.kept(Engine(), recipe.tag):
+                _run(docker_command(recipe, _context(recipe, Path(scratch))), None, log, reporter)
             return Built(recipe.tag, log)
         return Built(str(_build_here(recipe, Path(scratch), name, log, reporter)), log)
 

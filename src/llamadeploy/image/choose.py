@@ -7,7 +7,7 @@ from pathlib import Path
 
 from llamadeploy.engine import Engine, Image
 from llamadeploy.errors import Failure
-from llamadeploy.image import labels
+from llamadeploy.image import labels, replaced
 from llamadeploy.image.targets import Target
 from llamadeploy.process import Finished
 from llamadeploy.report import Reporter
@@ -64,6 +64,7 @@ def local_image(
             for image in engine.images_labelled(labels.ARCH)
             if image.architecture == target.cpu_arch
             and labels.suits(image.labels, target, driver, ref)
+            and not replaced.is_spare_tag(image.name)
             and not (portable and image.name.endswith("-native"))
         ),
         None,
