@@ -10,9 +10,9 @@ from pathlib import Path
 import httpx
 import pytest
 from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 from rig import images, llama, run
 from rig.cli import ask, free_port, wait_for
+from rig.generated import st
 from rig.ggufs import tiny
 
 from llamadeploy.deploy.export import export

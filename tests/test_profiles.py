@@ -170,6 +170,12 @@ def test_a_pasted_link_becomes_a_source(link, source):
 
 def test_a_link_with_no_scheme_is_told_so(cli):
     assert "https://" in cli.fails("pull", "hf.co/o/r/blob/main/a.gguf")["fix"]
+    assert "https://" in cli.fails("pull", "hf.co/o/r:Q8_0", code=2)["fix"]
+
+
+def test_an_accent_that_the_locale_lacks_is_named(cli, write):
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    assert "UTF-8" in cli.fails("profiles", "show", write("model: é/m.gguf"), **ascii_only)["fix"]
 
 
 def aliases(levels, leaf="x", each=10):

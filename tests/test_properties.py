@@ -283,6 +283,11 @@ def test_metrics(busy, millions):
     assert (found.requests_in_flight, found.tok_s) == (busy, millions * 1000)
 
 
+@for_all(numbers)
+def test_a_garbled_metric_is_passed_over(text):
+    assert metrics(requests_processing=text).requests_in_flight in (0, 1, 3, 86)
+
+
 def streamed(body):
     transport = httpx.MockTransport(lambda _: httpx.Response(200, content=body.encode()))
     with httpx.Client(transport=transport, base_url="http://127.0.0.1") as http:
@@ -292,14 +297,17 @@ def streamed(body):
 @for_all(st.lists(words, min_size=1), LINE_ENDS, st.sampled_from(["data:", "data: "]))
 def test_a_stream_is_counted_whatever_its_text(pieces, line_end, field):
     choices = [*({"delta": {"content": text}} for text in pieces), {"finish_reason": "length"}]
-    events = [json.dumps({"choices": [choice]}) for choice in choices]
+    events = [json.dumps({"choices": [choice]}, ensure_ascii=False) for choice in choices]
     lines = [": ping", *(field + event for event in (*events, "[DONE]"))]
     assert streamed((line_end * 2).join(lines)).tokens == len(pieces)
 
 
 @for_all(
     st.sampled_from(["choices", "usage", "timings", "error"]),
-    trees(numbers | st.none(), st.sampled_from(["delta", "completion_tokens", "draft_n"])),
+    trees(
+        numbers | st.none() | st.just(math.inf),
+        st.sampled_from(["delta", "completion_tokens", "draft_n"]),
+    ),
 )
 def test_any_event_gives_a_sample_or_a_failure(key, value):
     event = {"choices": [{"finish_reason": "stop"}], key: value}

@@ -187,11 +187,11 @@ def test_a_host_is_one_word_to_ssh_and_to_a_proxy_commands_shell(monkeypatch, ho
         assert not re.search(r"^-|[\s;&|<>()$`'\"\\#~*?!{]", host)
 
 
-@for_all(awkward.filter(lambda text: text != "null" and text.isascii()), examples=25)
+@for_all(awkward.filter(lambda text: text != "null"), examples=25)
 def test_a_tuned_profile_loads_to_what_was_measured(tmp_path, text):
     origin, changes = Origin("m.gguf", [f"env.A={text}", "flash_attention=on"]), {"ubatch": 64}
     (path := tmp_path / "tuned.yaml").unlink(missing_ok=True)
-    saving.save(path, origin, changes, ["By tune"])
+    saving.save(path, origin, changes, [text])
     ours = {"description", "alias"}
     saved, measured = load(str(path)).profile, origin.load(changes).profile
     assert saved.model_dump(exclude=ours) == measured.model_dump(exclude=ours)

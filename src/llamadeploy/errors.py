@@ -47,6 +47,9 @@ def as_failure(error: BaseException) -> Failure:
         if error.errno in (errno.ENOSPC, errno.EDQUOT) or no_scratch:
             return Failure("disk-full", message, "Free some space; `llamadeploy prune` may help.")
         return Failure("file-error", message, "Check the path, its owner and its mode.")
+    if isinstance(error, UnicodeEncodeError) and error.encoding != "utf-8":
+        message = f"{error.object!r:.200} can't be written in {error.encoding}."
+        return Failure("file-error", message, "Use a UTF-8 locale: export LC_ALL=C.UTF-8")
     fix = "This is a bug in llamadeploy. Run it with LLAMADEPLOY_DEBUG=1, and report the traceback."
     return Failure("internal-error", f"{type(error).__name__}: {error}", fix)
 

@@ -100,6 +100,7 @@ def main() -> NoReturn:
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, signal.default_int_handler)
+    output.guard_logging()
     try:
         app = _with_host(make_app(*sys.argv[1:2]))
         code = app(prog_name="llamadeploy", standalone_mode=False)

@@ -1,6 +1,7 @@
 """profiles and render."""
 
 import json
+import shlex
 import sys
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -49,14 +50,14 @@ def show(
     as_json: options.Json = False,
 ) -> None:
     """Print a profile with `extends` and --set applied."""
-    import yaml
+    from llamadeploy import yamlfile
 
     loaded = options.load_profile(profile, overrides, options.settings_from(context))
     values = loaded.profile.model_dump(mode="json", exclude_unset=True, exclude={"extends"})
     if as_json:
         output.json_result({"name": loaded.name, "path": loaded.path, "profile": values})
     else:
-        output.verbatim(yaml.safe_dump(values, sort_keys=False, allow_unicode=True, width=200))
+        output.verbatim(yamlfile.dump(values))
 
 
 @profiles.command()
@@ -208,6 +209,6 @@ def render(
         output.json_result({"format": form, "text": text, "args": plan.args, "env": plan.env})
         return
     if form == "flags" and plan.env:
-        variables = " ".join(f"{key}={value!r}" for key, value in plan.env.items())
+        variables = " ".join(f"{key}={shlex.quote(value)}" for key, value in plan.env.items())
         output.reporter.step(f"The server also needs, in its environment: {variables}")
     output.verbatim(text)

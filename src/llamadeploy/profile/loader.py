@@ -83,6 +83,8 @@ def _find(
         path = absolute(spec, base)
         if not path.is_file():
             hub = f" For a Hub repository, write hf://{spec}" if spec.count("/") == 1 else ""
+            if spec.startswith(("hf.co/", "huggingface.co/")):
+                hub = " If it is a link, put https:// in front of it."
             raise InvalidInput(_CAUSE, f"{prefix}{path} does not exist.", f"Check the path.{hub}")
         return path
     known = catalog.files_by_name(user_dirs)

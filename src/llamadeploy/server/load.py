@@ -8,6 +8,7 @@ from pydantic import BaseModel
 from llamadeploy.errors import Failure
 from llamadeploy.server.client import Client
 
+_METRIC = re.compile(r"^llamacpp:(\w+) (\d{1,20}(?:\.\d+)?(?:e[+-]?\d\d?)?)$", re.MULTILINE)
 _PATIENCE = 2  # the server answers between batches, and a look should not wait for a long one
 
 
@@ -33,7 +34,7 @@ def read_load(client: Client, *, may_sleep: bool) -> Load | None:
         text = client.get_text("/metrics", _PATIENCE)
     except Failure:
         return None
-    found = {k: float(v) for k, v in re.findall(r"^llamacpp:(\w+) (\d[\d.e+-]*)$", text, re.M)}
+    found = {name: float(value) for name, value in _METRIC.findall(text)}
     tokens = found.get("tokens_predicted_total", 0)
     seconds = found.get("tokens_predicted_seconds_total", 0)
     return Load(

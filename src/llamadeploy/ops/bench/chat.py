@@ -71,7 +71,7 @@ class Chat:
         except httpx.HTTPError as error:
             fix = "Check the address, and that the server still runs."
             raise Failure("server-unreachable", f"{url} gave no answer: {error}", fix) from error
-        except (ValueError, TypeError, AttributeError, LookupError) as error:
+        except (ValueError, TypeError, AttributeError, LookupError, OverflowError) as error:
             raise _not_a_stream(url) from error
 
     def _time(self, body: dict[str, Any]) -> Sample:
@@ -106,13 +106,22 @@ class Chat:
         with self._http.stream("POST", _PATH, json=body) as response:
             if not response.is_success:
                 raise _Refusal(response.status_code, response.read().decode(errors="replace"))
-            for line in response.iter_lines():
+            for line in _lines(response):
                 field, _, data = line.partition(":")
                 if field == "data" and data.strip() != "[DONE]":
                     event = json.loads(data)
                     if event.get("error"):
                         raise _Refusal(None, data.strip())
                     yield event
+
+
+def _lines(response: httpx.Response) -> Iterator[str]:
+    """httpx's own would also break at a U+2028 or a U+0085 in the model's text."""
+    rest = ""
+    for text in response.iter_text():
+        *lines, rest = (rest + text).replace("\r", "\n").split("\n")
+        yield from lines
+    yield rest
 
 
 def key_refused(status: int | None) -> Failure | None:

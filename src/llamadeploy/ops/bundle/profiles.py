@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import yaml
 from pydantic import ValidationError
 
-from llamadeploy import paths
+from llamadeploy import paths, yamlfile
 from llamadeploy.errors import Failure
 from llamadeploy.ops.bundle.manifest import Manifest, damaged, problems
 from llamadeploy.profile import catalog
@@ -25,7 +24,7 @@ def text(values: dict[str, Any], manifest: Manifest) -> bytes:
     except ValidationError as error:
         why = f"its profile, from llamadeploy {manifest.llamadeploy}, is not valid in this version"
         raise damaged(why, problems(error)) from error
-    body = yaml.safe_dump(values, sort_keys=False, allow_unicode=True, width=1000)
+    body = yamlfile.dump(values)
     about = f"# For {manifest.target}. Rather than edit it, extend it from another profile.\n"
     return _mark((about + body).encode()) + (about + body).encode()
 

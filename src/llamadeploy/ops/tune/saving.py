@@ -6,9 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from llamadeploy import paths
+from llamadeploy import paths, yamlfile
 from llamadeploy.errors import InvalidInput
 from llamadeploy.ops.tune.knobs import Values
 from llamadeploy.ops.tune.origin import Origin
@@ -33,10 +31,9 @@ def destination(origin: Origin, name: str | None) -> Path:
 
 
 def save(path: Path, origin: Origin, changes: Values, comment: Sequence[str]) -> None:
-    text = yaml.safe_dump(_keys(origin, changes), sort_keys=False, allow_unicode=True, width=1000)
+    text = yamlfile.dump(_keys(origin, changes), comment)
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("x", encoding="utf-8") as file:
-        file.writelines(f"# {line}".rstrip() + "\n" for line in comment)
         file.write(text)
 
 

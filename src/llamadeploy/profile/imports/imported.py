@@ -1,14 +1,12 @@
 """What an import is made from, and what it comes to."""
 
-import json
 import re
 from dataclasses import dataclass, field
 from typing import Any
 
-import yaml
 from pydantic import ValidationError
 
-from llamadeploy import userfile
+from llamadeploy import userfile, yamlfile
 from llamadeploy.errors import InvalidInput
 from llamadeploy.profile.schema import Profile
 
@@ -90,8 +88,4 @@ class Imported(userfile.Document):
 
     def as_yaml(self) -> str:
         remarks = [f"warning: {text}" for text in self.warnings] + self.notes
-        printable = ("".join(c if c.isprintable() else " " for c in text) for text in remarks)
-        # Unescaped, some control characters would be read back as line breaks.
-        readable = json.dumps(self.values, ensure_ascii=False).isprintable()
-        body = yaml.safe_dump(self.values, sort_keys=False, allow_unicode=readable, width=1 << 20)
-        return "".join(f"# {text}\n" for text in printable) + body
+        return yamlfile.dump(self.values, remarks)
