@@ -167,6 +167,28 @@ def test_buffers_by_device(spec, cards, logged):
     assert [buffers(found, n) for n in (RAM, *range(len(cards)))] == pytest.approx(logged, abs=75)
 
 
+# By the card's free memory, with the context filled; and resident once it had started.
+@pytest.mark.parametrize(
+    ("shape", "layers", "keys", "gpu_mib", "ram_mib"),
+    [
+        ("llama3-8b", 8, "context=16k", 2659, 742),
+        ("llama3-8b", 8, f"context=32k ubatch=2048 {Q8}", 3173, 951),
+        ("llama3-8b", 8, "context=8k flash_attention=off", 3177, 844),
+        ("qwen3-30b-a3b", 8, "context=16k", 4187, 717),
+        ("qwen3-30b-a3b", 8, "context=16k batch=4096 ubatch=4096", 4949, 941),
+        ("qwen3-30b-a3b", 8, "context=16k experts=cpu ubatch=2048 load_mode=none", 1789, 3613),
+        ("gpt-oss-20b", 4, "context=16k", 3195, 1171),
+        ("gemma3-12b", 6, "context=16k parallel=4 ubatch=1024", 2875, 1331),
+        ("qwen3.6-35b-a3b", 8, f"context=16k experts=cpu ubatch=1536 draft.n_max=1 {Q8}",
+         2577, 5516),
+    ],
+)  # fmt: skip
+def test_totals_are_those_measured_on_an_h100(tmp_path, shape, layers, keys, gpu_mib, ram_mib):
+    path = shapes.write(tmp_path / "model.gguf", shape, layers=layers)
+    found = assessed(f"{path} gpu_layers=all parallel=1 {keys}", machine(81559)).estimate
+    assert (found.gpu_mib, found.ram_mib) == pytest.approx((gpu_mib, ram_mib), abs=150)
+
+
 def test_the_starter_is_planned_before_it_exists_as_it_ran_on_an_h100(models):
     room = fitting.capacity(Device(count=1), machine(81559))
     for header in (starter.header(), check_file(models.smollm)):
@@ -219,11 +241,11 @@ def test_filled_shapes_answer_their_probe_in_the_estimated_memory(name, tmp_path
     ("spec", "verdict"),
     [
         (QWEN, "tight"),
-        (f"{QWEN} batch=5120 ubatch=2560", "over"),  # both ran out of memory on that card
+        (f"{QWEN} batch=5120 ubatch=2560", "refused"),  # both ran out of memory on that card
         (f"{QWEN} context=160k", "over"),
         (f"{QWEN} ubatch=512", "fits"),
         (f"{E2B} mmproj=null", "fits"),
-        ("qwen3.5-4b model=qwen3.5-4b.gguf mmproj=qwen3.5-4b-mmproj.gguf", "fits"),
+        ("qwen3.5-4b model=qwen3.5-4b.gguf mmproj=qwen3.5-4b-mmproj.gguf", "tight"),
         ("deepseek-r1-7b model=qwen2-7b.gguf", "fits"),
     ],
 )
@@ -253,8 +275,8 @@ def test_experts_follow_the_card():
 
 def test_two_cards_are_filled_alike():
     found = assessed(QWEN, machine(12288, 12288))
-    assert (found.profile.experts, found.profile.extra_args) == (6, ("--tensor-split", "24,18"))
-    assert all(11_300 < pool.needed_mib < 11_700 for pool in found.pools[:2])
+    assert (found.profile.experts, found.profile.extra_args) == (7, ("--tensor-split", "25,17"))
+    assert all(11_200 < pool.needed_mib < 11_600 for pool in found.pools[:2])
     own = assessed(f"{QWEN} extra_args=[-ts,1/1]", machine(12288, 12288)).profile
     assert own.extra_args == ("-ts", "1/1") and own.experts > 20
 
@@ -441,8 +463,8 @@ def test_plan_reads_a_remote_model_by_its_header_alone(cli, hub, tmp_path):
     plan = ["plan", "qwen", "--set", "model=hf://owner/big/m.gguf", "--ram", "32GiB", "--vram"]
     report = cli.json(*plan, "6G")
     assert report["fits"] is True
-    assert report["memory"]["gpu_mib"] == pytest.approx(5580, abs=50)
-    assert report["memory"]["ram_mib"] == pytest.approx(20_960, abs=50)
+    assert report["memory"]["gpu_mib"] == pytest.approx(5666, abs=50)
+    assert report["memory"]["ram_mib"] == pytest.approx(21_042, abs=50)
     assert 14e6 < hub.sent < 20e6 and not list(cli.folder.glob("hf/hub/*/blobs/*"))
     hub.sent = 0
     text = cli(*plan, "4096").stdout

@@ -15,13 +15,26 @@ from llamadeploy.report import human_size
 from llamadeploy.server import samples
 from llamadeploy.server.client import Client
 
-# A shape, and its layers: on a GPU, and in a rehearsal.
+# A shape, and its layers.
 _MODELS = {
-    "dense": ("llama3-8b", 32, 1),
-    "MoE": ("qwen3-30b-a3b", 24, 1),
-    "sliding-window": ("gemma3-12b", 30, 1),
-    "small": ("qwen2-7b", 2, 1),
+    "dense": ("llama3-8b", 32),
+    "MoE": ("qwen3-30b-a3b", 24),
+    "sliding-window": ("gemma3-12b", 30),
+    "hybrid MoE": ("qwen3.6-35b-a3b", 12),
+    "sliding-window MoE": ("gemma4-26b-a4b", 12),
+    "small": ("qwen2-7b", 2),
 }
+_Q8 = {"cache_type_k": "q8_0", "cache_type_v": "q8_0"}
+_ESTIMATED = {
+    "dense": {},
+    "MoE": {},
+    "sliding-window": {},
+    "hybrid MoE": {"draft": {"type": "mtp"}, "experts": 6, "load_mode": "none", **_Q8},
+    "sliding-window MoE": {"ubatch": 1024, **_Q8},
+    "small": {"flash_attention": "off"},
+}
+# What fills over many requests is not part of the estimate.
+_NO_GROWTH = {"cache_ram": 0, "context_checkpoints": 0}
 _SMALL_CARD_MIB = 6 * 1024
 
 
@@ -35,10 +48,9 @@ class Site:
 
     def model(self, kind):
         """Its file, and words for the table."""
-        name, *depths = _MODELS[kind]
-        layers = depths[not self.real]
+        name, layers = _MODELS[kind]
         if not self.real:
-            name = "toy"
+            name, layers = "toy", 1
             shapes.SHAPES[name] = partial(shapes.dense, "llama", 512, 512, 4, 2, 2048, 4096)
         path = shapes.write(self._stage.folder / f"{kind}.gguf", name, layers=layers, filled=True)
         size = human_size(path.stat().st_size)
@@ -105,14 +117,17 @@ def first_answer(stage):
 
 def estimate(stage):
     site, cli = Site(stage), stage.cli("ours")
-    for kind in ("dense", "MoE", "sliding-window"):
+    for kind, keys in _ESTIMATED.items():
         model, words = site.model(kind)
-        profile = site.profile(cli, "model", model, 32768)
+        words += f" With {keys}." if keys else ""
+        profile = site.profile(
+            cli, "model", model, 32768, **_NO_GROWTH, **keys if site.real else {}
+        )
         planned = cli.json("plan", profile, *site.device)["memory"]
         idle = site.free_mib()
         site.up(cli, profile)
         held = cli.json("verify", "--deep")["memory"]
-        # By the card's free memory: in a container, the driver won't say whose it is.
+        # By the card's free memory, which also counts what the driver holds for the process.
         used = {"gpu_mib": idle - site.free_mib(), "ram_mib": held["ram_mib"]}
         cli("down")
         model.unlink()

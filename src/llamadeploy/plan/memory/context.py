@@ -82,9 +82,20 @@ class Context:
         sizes: Counter[int] = Counter()
         for layer, place in self._placed:
             widest = max(layer.feed_forward, self._used(layer) * self.model.width, layer.query)
+            size = self.tokens * widest * 9 // 8
+            if not (self.arguments.flash_attention or layer.state):  # its scores, copied as f16
+                size = max(size, self._rows(self._cells(layer) * layer.heads) // 2)
             if (worker := self._worker(place)) != RAM:
-                sizes[worker] = max(sizes[worker], self.tokens * widest * 9 // 8)
+                sizes[worker] = max(sizes[worker], size)
         return sizes
+
+    def cublas_users(self) -> set[int]:
+        """The GPUs that multiply plain floats, for which ggml has no kernels of its own."""
+        return {
+            self._worker(place)
+            for layer, place in self._placed
+            if layer.unquantized or not self.arguments.flash_attention
+        } - {RAM}
 
     @cached_property
     def _placed(self) -> list[tuple[Layer, int]]:

@@ -16,8 +16,10 @@ from llamadeploy.weights.source import Role
 MIB = 1 << 20
 _PROGRAM = 40 * MIB
 _PER_TOKEN = 400  # bytes in the tokenizer's tables
-_CUDA_LIBRARIES = 350 * MIB  # in RAM
+_CUDA_LIBRARIES = 330 * MIB  # in RAM
+_CUBLAS_LIBRARY = 100 * MIB  # in RAM, once it is used
 _CUDA_CONTEXT_MIB = (110, 590)  # the least and the most
+_CUBLAS_SHARE = 1 / 6  # its kernels and workspace, beside the CUDA context's size
 
 
 @dataclass(frozen=True)
@@ -76,18 +78,24 @@ def estimate(models: Models, arguments: Arguments, cards: Sequence[Card]) -> Est
     layout = lay_out(model, arguments, [card.free_mib for card in cards])
     context = Context(model, model.trunk, arguments, layout)
     weights = _weights(model, layout, range(len(model.layers)) if arguments.mtp else model.trunk)
-    draft_weights, draft_buffers = _draft(models, context, cards)
+    draft_weights, drafting = _draft(models, context, cards)
+    draft = draft_weights
+    cuda = _cuda(context, cards) + Counter(dict(enumerate(map(_cuda_context, cards))))
+    if drafting:
+        draft = draft + drafting.kv_cache() + drafting.recurrent_state() + drafting.compute()
+        cuda += _cuda(drafting, cards)
     vocabularies = sum(each.vocabulary for each in (model, models.draft) if each)
     program = _PROGRAM + vocabularies * _PER_TOKEN + (_CUDA_LIBRARIES if cards else 0)
+    program += _CUBLAS_LIBRARY if context.cublas_users() else 0
     parts = {
         "weights": weights,
         "KV cache": context.kv_cache(),
         "recurrent state": context.recurrent_state(),
         "compute buffers": context.compute(),
-        "draft": draft_weights + draft_buffers,
+        "draft": draft,
         "mmproj": _projector(models.projector, arguments, layout),
         "expert cache": Counter({layout.main: arguments.moe_cache_mib * MIB} if cards else {}),
-        "CUDA": context.scratch() + Counter({n: _cuda_context(c) for n, c in enumerate(cards)}),
+        "CUDA": cuda,
         "program": Counter({RAM: program}),
     }
     mapped = weights[RAM] + draft_weights[RAM] if arguments.mapped else 0
@@ -126,12 +134,12 @@ def _weights(model: Model, layout: Layout, layers: range) -> Counter[int]:
 
 def _draft(
     models: Models, target: Context, cards: Sequence[Card]
-) -> tuple[Counter[int], Counter[int]]:
-    """Its weights, and its buffers. An MTP head inside the model has only the latter."""
+) -> tuple[Counter[int], Context | None]:
+    """Its weights, and its context. An MTP head inside the model has only the latter."""
     model, layout, given = models.draft or models.model, target.layout, target.arguments
     layers = model.head if given.mtp else model.trunk
     if not (layers and (models.draft or given.mtp)):
-        return Counter(), Counter()
+        return Counter(), None
     arguments = replace(
         given,
         context=target.stream_cells * given.streams,
@@ -147,8 +155,7 @@ def _draft(
         arguments = replace(arguments, gpu_layers=given.draft_gpu_layers, overrides=())
         layout = lay_out(model, arguments, [card.free_mib for card in cards])
         weights = _weights(model, layout, layers)
-    context = Context(model, layers, arguments, layout)
-    return weights, context.kv_cache() + context.recurrent_state() + context.compute()
+    return weights, Context(model, layers, arguments, layout)
 
 
 def _projector(projector: Projector | None, arguments: Arguments, layout: Layout) -> Counter[int]:
@@ -158,6 +165,12 @@ def _projector(projector: Projector | None, arguments: Arguments, layout: Layout
     place = 0 if layout.gpus and arguments.mmproj_offload else RAM
     sizes[place] += projector.weights + projector.compute(arguments)
     return sizes
+
+
+def _cuda(context: Context, cards: Sequence[Card]) -> Counter[int]:
+    """Each llama.cpp context has a pool of its own, and its own cuBLAS handles."""
+    cublas = {n: int(_cuda_context(cards[n]) * _CUBLAS_SHARE) for n in context.cublas_users()}
+    return context.scratch() + Counter(cublas)
 
 
 def _cuda_context(card: Card) -> int:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from math import prod
 from typing import Any
 
 from llamadeploy.weights.header import Header
@@ -50,6 +51,7 @@ class Layer:
     cached: bool  # it has a KV cache of its own
     state: int  # a recurrent layer's numbers for each sequence, in place of a KV cache
     recurrent_width: int
+    unquantized: bool  # it has a matrix of plain floats, as a MoE's router is
 
 
 @dataclass(frozen=True)
@@ -201,4 +203,8 @@ def _layer(
         cached=not (state or borrows or header.architecture in _ENCODERS),
         state=state,
         recurrent_width=channels,
+        unquantized=any(
+            len(shapes[name]) == 2 and size >= 2 * prod(shapes[name])
+            for name, size in tensors.items()
+        ),
     )
