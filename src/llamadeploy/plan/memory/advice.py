@@ -1,5 +1,6 @@
 """Finding the changes to a profile that would make it fit, by trying them on the estimator."""
 
+from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -37,11 +38,26 @@ def advise(
     if now.verdict == "fits":
         return []
 
+    def outcome_of(change: Change) -> Assessment:
+        return assess(profile.model_copy(update=change), models, capacity)
+
+    def near_the_brim(ladder: Ladder, below: Change) -> Ladder:
+        """Of a ladder that empties the GPUs, the steps from a tight fit to an easy one."""
+
+        def first(verdicts: Sequence[str]) -> int:
+            def reached(step: Change) -> bool:
+                pools = outcome_of(below | step).short
+                return all(pool.verdict in verdicts for pool in pools if pool.on_gpu)
+
+            return bisect_left(ladder, True, key=reached)
+
+        return ladder[first(["tight"]) : first([]) + 1]
+
     def mildest(changes: Iterable[Change]) -> Suggestion | None:
         """The first that leaves room to spare, or else the first that is better than now."""
         barely = None
         for change in changes:
-            outcome = assess(profile.model_copy(update=change), models, capacity)
+            outcome = outcome_of(change)
             if outcome.verdict == "fits":
                 return Suggestion(change, outcome)
             if outcome.fits and VERDICTS.index(outcome.verdict) < VERDICTS.index(now.verdict):
@@ -52,10 +68,11 @@ def advise(
     found = [mildest(each) for each in (experts, ubatch, *_switches(profile), cache, context)]
     if not any(found):
         found.append(mildest(_together([experts, ubatch[:-2], cache[:1]], context)))
-    found.append(mildest(layers))
+    found.append(mildest(near_the_brim(layers, {})))
     if not any(found):
         short = [step for step in context if step["context"] == 8192]
         lighter = [experts, ubatch[:-2], cache[:1], short, *_switches(profile)]
+        layers = near_the_brim(layers, [{}, *_together(lighter, [])][-1])
         found.append(mildest(_together(lighter, [*context[-4:], *layers])))
     return [suggestion for suggestion in found if suggestion]
 
