@@ -67,7 +67,9 @@ def test_a_gpu_deployment_asks_for_its_gpus_and_needs_no_spare_one():
 
 
 def test_a_jetson_gets_nvidias_runtime_and_the_cpu_no_gpu():
-    assert pod_of(spec_for("qwen", target="sm_87"))["runtimeClassName"] == "nvidia"
+    jetson = pod_of(spec_for("qwen", target="sm_87", gpu_groups="104"))
+    assert jetson["runtimeClassName"] == "nvidia"
+    assert jetson["securityContext"]["supplementalGroups"] == [44, 104]
     spec = spec_for("hf://owner/repo/m.gguf", cpu=True, auth=False, name="a_b-", port=80)
     found, pod = objects(spec), pod_of(spec)
     assert "Secret" not in found and "affinity" not in pod

@@ -126,6 +126,7 @@ def test_gpus_come_by_reservation_and_on_jetson_by_runtime():
         jetson = service("qwen", target=target)
         assert jetson["runtime"] == "nvidia" and "deploy" not in jetson
         assert jetson["environment"]["NVIDIA_VISIBLE_DEVICES"] == "all"
+    assert service("qwen", target="sm_87", gpu_groups="104")["group_add"] == ["video", "104"]
     assert not {"deploy", "runtime"} & service("qwen", target="cpu").keys()
 
 

@@ -73,13 +73,14 @@ Program = Annotated[Path, AfterValidator(_program)]
 File = Annotated[Path, AfterValidator(_file)]
 HostName = Annotated[str, matching(r"[\w*][\w.:-]*", "a host's name or address")]
 Port = Annotated[int, Field(ge=1, le=65535)]
+GroupId = Annotated[int, Field(ge=0, lt=2**31)]
 Address = Annotated[str, AfterValidator(_address)]
 LlamaRef = Annotated[
     str, matching(r"\w[\w./-]{0,254}", "a llama.cpp tag or commit, such as b10068")
 ]
 ImageName = Annotated[str, matching(r"[a-z0-9\[][\w.:/@\[\]-]*", "an image name, such as repo:tag")]
 Name = Annotated[str, matching(r"[a-z0-9][a-z0-9_-]{0,39}", "up to 40 of a-z, 0-9, - and _")]
-_GPU = r"([0-9]{1,9}|GPU-[0-9a-fA-F-]+)"
+_GPU = r"([0-9]{1,9}|(GPU|MIG)-[0-9a-fA-F-]+)"
 Gpus = Annotated[
     str,
     BeforeValidator(_gpus),
@@ -149,6 +150,8 @@ class Settings(Choices, ClusterChoices):
     drain_timeout: float = Field(60, ge=0)
     hold_timeout: float = Field(900, gt=0, le=86400)
     caddy_bin: Program | None = None
+    # Of a Jetson that we can't look at. Its `render` group has no fixed number.
+    gpu_groups: Annotated[tuple[GroupId, ...], BeforeValidator(_listed)] = ()
     host_groups: dict[str, Annotated[tuple[str, ...], BeforeValidator(_listed)]] = {}
     # Which of the above came from the command line: only those move a running deployment.
     explicit: frozenset[str] = frozenset()

@@ -62,13 +62,14 @@ def on_this_host(choices: Choices, host: Host, *, native: bool) -> tuple[Device,
     return device, target
 
 
-def described(choices: Choices, target: Target) -> Device:
+def described(choices: Choices, target: Target, groups: Sequence[int] = ()) -> Device:
     """For a machine that we know only by its --target: one GPU, unless --gpus says more."""
     ids = tuple(choices.gpus.split(",")) if choices.gpus and choices.gpus != "all" else ()
     jetson = bool(target.jetpack)
     count = None if choices.gpus == "all" and not jetson else len(ids) or len(target.archs)
     if jetson:
-        return Device(target=target.name, count=count, ids=ids, jetson=True, groups=("video",))
+        named = ("video", *map(str, groups))
+        return Device(target=target.name, count=count, ids=ids, jetson=True, groups=named)
     minors = [int(name) for name in ids if name.isdigit()] if ids else range(count or 1)
     return Device(target=target.name, count=count, ids=ids, nodes=_nodes(minors))
 

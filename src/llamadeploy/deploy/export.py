@@ -69,7 +69,7 @@ def foresee_survey(
         device, target = Device(), targets.cpu_target(host.cpu_arch)
     elif settings.target and choices.target:
         target = targets.named(choices.target)
-        device = devices.described(choices, target)
+        device = devices.described(choices, target, settings.gpu_groups)
         if not host.gpus or targets.for_host(host, host.gpus) != target:
             host = Host(cores=0)  # another machine, whose cores the server must count itself
     else:

@@ -93,7 +93,7 @@ def draft(
     site = Site(
         name=settings.name,
         server=Server(runtime="docker", location=image),  # a pod sees what a container does
-        device=_device(target, cluster.gpu_count or 1),
+        device=_device(target, cluster.gpu_count or 1, settings.gpu_groups),
         endpoint=Endpoint(bind="0.0.0.0", port=choices.port or DEFAULT_PORT, key_file=key_file),
         slots_dir=home.deployment.slots_dir,
         may_lock_memory=False,
@@ -138,11 +138,15 @@ def _copied_token(home: Home, last: Spec | None) -> str | None:
     return next(iter(hub_token(home)), last.fleet.copied_token if last else None)
 
 
-def _device(target: Target, count: int) -> Device:
+def _device(target: Target, count: int, groups: tuple[int, ...]) -> Device:
     if not target.archs:
         return Device()
     return Device(
-        target=target.name, count=count, names=(target.name,) * count, jetson=bool(target.jetpack)
+        target=target.name,
+        count=count,
+        names=(target.name,) * count,
+        jetson=bool(target.jetpack),
+        groups=tuple(map(str, groups)) if target.jetpack else (),
     )
 
 
