@@ -20,39 +20,15 @@ app = typer.Typer()
 
 @app.command("switch", help="Replace what runs, keeping its port, address, key and runtime.")
 @app.command("up", help="Serve a profile, and prove that it answers.")
+@options.with_settings(
+    options.ADDRESS, options.SERVER, options.GATEWAY, options.PODS, kube_context=options.Context
+)
 def _serve(
     context: typer.Context,
     profile: options.ProfileSpec,
     overrides: options.Overrides = None,
     name: options.Name = None,
-    port: options.Port = None,
-    bind: options.Bind = None,
-    auth: options.Auth = None,
-    runtime: options.Runtime = None,
-    network: options.Network = None,
-    image: options.Image = None,
-    server_bin: options.ServerBin = None,
-    llama_ref: options.LlamaRef = None,
-    registry: options.Registry = None,
-    target: options.Target = None,
-    gpus: options.Gpus = None,
-    cpu: options.Cpu = None,
-    gateway: options.Gateway = None,
-    overlap: options.Overlap = None,
-    tls: options.Tls = None,
-    tls_names: options.TlsNames = None,
-    tls_cert: options.TlsCert = None,
-    tls_key: options.TlsKey = None,
-    kube_context: options.Context = None,
-    namespace: options.Namespace = None,
-    replicas: options.Replicas = None,
-    gpu_count: options.GpuCount = None,
-    node_labels: options.NodeLabels = None,
-    runtime_class: options.RuntimeClass = None,
-    memory_limit: options.MemoryLimit = None,
-    weights_claim: options.WeightsClaim = None,
-    hf_secret: options.HfSecret = None,
-    pull_secret: options.PullSecret = None,
+    *,
     force: options.Force = False,
     yes: options.Yes = False,
     dry_run: options.DryRun = False,
@@ -90,12 +66,10 @@ def serve(up: Callable[[], "Status"], *, yes: bool, as_json: bool) -> None:
 
 
 @app.command()
+@options.with_settings(options.DEPLOYMENT)
 def rollback(
     context: typer.Context,
-    name: options.Name = None,
-    runtime: options.OnKubernetes = None,
-    kube_context: options.Context = None,
-    namespace: options.Namespace = None,
+    *,
     yes: options.Yes = False,
     dry_run: options.DryRun = False,
     as_json: options.Json = False,
@@ -117,12 +91,10 @@ def rollback(
 
 
 @app.command()
+@options.with_settings(options.DEPLOYMENT)
 def down(
     context: typer.Context,
-    name: options.Name = None,
-    runtime: options.OnKubernetes = None,
-    kube_context: options.Context = None,
-    namespace: options.Namespace = None,
+    *,
     force: Annotated[bool, typer.Option("--force", help="Even if it can't be reached.")] = False,
     yes: options.Yes = False,
     dry_run: options.DryRun = False,
@@ -148,12 +120,10 @@ def down(
 
 
 @app.command()
+@options.with_settings(options.DEPLOYMENT)
 def verify(
     context: typer.Context,
-    name: options.Name = None,
-    runtime: options.OnKubernetes = None,
-    kube_context: options.Context = None,
-    namespace: options.Namespace = None,
+    *,
     deep: Annotated[bool, typer.Option("--deep", help="Fill the whole context first.")] = False,
     as_json: options.Json = False,
 ) -> None:

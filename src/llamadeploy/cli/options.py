@@ -1,7 +1,10 @@
 """Options that several commands share, and the steps that follow from them."""
 
+import functools
+import inspect
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
@@ -27,7 +30,7 @@ ProfileSpec = Annotated[
     str,
     typer.Argument(
         metavar="PROFILE",
-        help="A name, a YAML file, a .gguf file or an hf:// source.",
+        help="A name, a YAML or .env file, a .gguf file or an hf:// source.",
         autocompletion=_profile_names,
     ),
 ]
@@ -94,6 +97,45 @@ Yes = Annotated[bool, typer.Option("--yes", "-y", help="Don't ask.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would be done, and don't.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
+# Options that only `settings_from` reads, by the name of their setting.
+ADDRESS = {"port": Port, "bind": Bind, "auth": Auth}
+SERVER = {
+    "runtime": Runtime,
+    "network": Network,
+    "image": Image,
+    "server_bin": ServerBin,
+    "llama_ref": LlamaRef,
+    "registry": Registry,
+    "target": Target,
+    "gpus": Gpus,
+    "cpu": Cpu,
+}
+GATEWAY = {
+    "gateway": Gateway,
+    "overlap": Overlap,
+    "tls": Tls,
+    "tls_names": TlsNames,
+    "tls_cert": TlsCert,
+    "tls_key": TlsKey,
+}
+PODS = {
+    "namespace": Namespace,
+    "replicas": Replicas,
+    "gpu_count": GpuCount,
+    "node_labels": NodeLabels,
+    "runtime_class": RuntimeClass,
+    "memory_limit": MemoryLimit,
+    "weights_claim": WeightsClaim,
+    "hf_secret": HfSecret,
+    "pull_secret": PullSecret,
+}
+DEPLOYMENT = {
+    "name": Name,
+    "runtime": OnKubernetes,
+    "kube_context": Context,
+    "namespace": Namespace,
+}
+
 # The commands that work on this machine's server alone, and what to do on Kubernetes instead.
 _ONE_BOX = {
     "router": "Run a deployment for each model, each with its own --name.",
@@ -102,6 +144,32 @@ _ONE_BOX = {
     "tune": "Tune on one machine with the same GPU, and deploy the profile that it writes.",
     "bench": "Reach it with `kubectl port-forward`, and pass --url and --key-file.",
 }
+
+
+Command = Callable[..., None]
+
+
+def with_settings(*groups: Mapping[str, Any], **more: Any) -> Callable[[Command], Command]:
+    """Give a command these options, at the `*` in its signature. It is not passed their values."""
+    added = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=kind)
+        for group in (*groups, more)
+        for name, kind in group.items()
+    ]
+
+    def decorate(command: Command) -> Command:
+        own = inspect.signature(command).parameters
+        everything = sorted([*added, *own.values()], key=lambda parameter: parameter.kind)
+
+        @functools.wraps(command)
+        def run(**given: Any) -> None:
+            command(**{name: given[name] for name in own})
+
+        run.__signature__ = inspect.Signature(everything)  # type: ignore[attr-defined]
+        run.__annotations__ = {parameter.name: parameter.annotation for parameter in everything}
+        return run
+
+    return decorate
 
 
 def settings_from(context: typer.Context) -> "Settings":
@@ -133,6 +201,8 @@ def load_profile(spec: str, overrides: list[str] | None, settings: "Settings") -
     from llamadeploy.profile.loader import load
 
     loaded = load(spec, overrides or (), settings.profile_dirs)
+    for note in loaded.notes:
+        output.reporter.step(note)
     for warning in loaded.warnings:
         output.reporter.warn(warning)
     return loaded

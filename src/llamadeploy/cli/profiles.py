@@ -146,6 +146,7 @@ def schema(as_json: options.Json = False) -> None:
 
 
 @app.command()
+@options.with_settings(options.ADDRESS, options.SERVER, options.PODS, overlap=options.Overlap)
 def render(
     context: typer.Context,
     profile: options.ProfileSpec,
@@ -155,28 +156,7 @@ def render(
     ] = None,
     overrides: options.Overrides = None,
     name: options.Name = None,
-    port: options.Port = None,
-    bind: options.Bind = None,
-    auth: options.Auth = None,
-    runtime: options.Runtime = None,
-    network: options.Network = None,
-    image: options.Image = None,
-    server_bin: options.ServerBin = None,
-    llama_ref: options.LlamaRef = None,
-    registry: options.Registry = None,
-    target: options.Target = None,
-    gpus: options.Gpus = None,
-    cpu: options.Cpu = None,
-    overlap: options.Overlap = None,
-    namespace: options.Namespace = None,
-    replicas: options.Replicas = None,
-    gpu_count: options.GpuCount = None,
-    node_labels: options.NodeLabels = None,
-    runtime_class: options.RuntimeClass = None,
-    memory_limit: options.MemoryLimit = None,
-    weights_claim: options.WeightsClaim = None,
-    hf_secret: options.HfSecret = None,
-    pull_secret: options.PullSecret = None,
+    *,
     pin: Annotated[bool, typer.Option("--pin", help="Kubernetes: ask the Hub for hashes.")] = False,
     as_json: options.Json = False,
 ) -> None:
@@ -186,6 +166,8 @@ def render(
     from llamadeploy.plan import render
 
     settings = options.settings_from(context)
+    given = settings.explicit
+    runtime = settings.runtime if "runtime" in given else None
     form = form or ("k8s" if settings.runtime == "kubernetes" else "compose")
     if runtime not in (None, "auto") and (form == "k8s") != (runtime == "kubernetes"):
         message = f"--format {form} does not go with --runtime {runtime}."
@@ -198,11 +180,12 @@ def render(
     refuse_cluster_options(settings, "Pass --format k8s.")
     if pin:
         raise InvalidInput("invalid-usage", "--pin is only for Kubernetes.", "Pass --format k8s.")
-    if form == "compose" and (runtime == "native" or server_bin):
+    if form == "compose" and (runtime == "native" or "server_bin" in given):
         message = "A native server has no Compose file."
         raise InvalidInput("invalid-usage", message, "Pass --format flags.")
     loaded = options.load_profile(profile, overrides, settings)
-    kind: RuntimeName = "docker" if form == "compose" or runtime == "docker" or image else "native"
+    in_docker = form == "compose" or runtime == "docker" or "image" in given
+    kind: RuntimeName = "docker" if in_docker else "native"
     plan = export(loaded, settings, kind, output.reporter)
     text = render.compose(plan) if form == "compose" else render.flags(plan)
     if as_json:

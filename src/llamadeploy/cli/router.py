@@ -35,6 +35,7 @@ _Model = Annotated[str, typer.Argument(metavar="MODEL", help="One of the router'
 
 
 @_commands.command()
+@options.with_settings(options.ADDRESS, options.SERVER, options.GATEWAY)
 def up(
     context: typer.Context,
     profiles: Annotated[list[str], typer.Argument(metavar="PROFILE...", help="As for `up`.")],
@@ -48,24 +49,7 @@ def up(
     ] = None,
     overrides: options.Overrides = None,
     name: options.Name = None,
-    port: options.Port = None,
-    bind: options.Bind = None,
-    auth: options.Auth = None,
-    runtime: options.Runtime = None,
-    network: options.Network = None,
-    image: options.Image = None,
-    server_bin: options.ServerBin = None,
-    llama_ref: options.LlamaRef = None,
-    registry: options.Registry = None,
-    target: options.Target = None,
-    gpus: options.Gpus = None,
-    cpu: options.Cpu = None,
-    gateway: options.Gateway = None,
-    overlap: options.Overlap = None,
-    tls: options.Tls = None,
-    tls_names: options.TlsNames = None,
-    tls_cert: options.TlsCert = None,
-    tls_key: options.TlsKey = None,
+    *,
     force: options.Force = False,
     yes: options.Yes = False,
     dry_run: options.DryRun = False,
@@ -120,6 +104,7 @@ def switch_model(
     """`switch`, if the deployment is a router. Its models' names need not be in the catalog."""
     from llamadeploy.deploy.router import choose, lifecycle
     from llamadeploy.deploy.state import Deployment
+    from llamadeploy.profile.loader import names_a_file
 
     deployment = Deployment(settings.name)
     serving = deployment.read().serving
@@ -129,8 +114,8 @@ def switch_model(
         raise choose.unchangeable("--set", deployment)
     plan = serving.plan
     known = {name for model in plan.models for name in (model.name, model.profile, *model.aliases)}
-    is_file = "/" in spec or spec.endswith((".yaml", ".yml", ".gguf"))
-    wanted = options.load_profile(spec, None, settings) if is_file and spec not in known else spec
+    is_file = names_a_file(spec) and spec not in known
+    wanted = options.load_profile(spec, None, settings) if is_file else spec
     if not dry_run:
         show_proven(lifecycle.switch(wanted, settings, output.reporter), as_json)
         return True

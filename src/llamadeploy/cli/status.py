@@ -23,12 +23,10 @@ _Found = TypeVar("_Found", bound="Status")
 
 
 @app.command()
+@options.with_settings(options.DEPLOYMENT)
 def status(
     context: typer.Context,
-    name: options.Name = None,
-    runtime: options.OnKubernetes = None,
-    kube_context: options.Context = None,
-    namespace: options.Namespace = None,
+    *,
     watch: Annotated[bool, typer.Option("--watch", "-w", help="Keep it live.")] = False,
     as_json: options.Json = False,
 ) -> None:
@@ -49,12 +47,10 @@ def status(
 
 
 @app.command()
+@options.with_settings(options.DEPLOYMENT)
 def logs(
     context: typer.Context,
-    name: options.Name = None,
-    runtime: options.OnKubernetes = None,
-    kube_context: options.Context = None,
-    namespace: options.Namespace = None,
+    *,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on as it grows.")] = False,
     tail: Annotated[int | None, typer.Option("--tail", "-n", min=0, help="Last lines.")] = None,
     failed: Annotated[bool, typer.Option("--failed", help="The last failed start's.")] = False,

@@ -19,6 +19,7 @@ _UNITS = {"": 1, "s": 1, "m": 60, "h": 3600}
 
 
 @app.command()
+@options.with_settings(options.SERVER)
 def tune(
     context: typer.Context,
     profile: Annotated[
@@ -37,15 +38,7 @@ def tune(
     prompt_tokens: PromptTokens = None,
     tokens: AnswerTokens = None,
     name: options.Name = None,
-    runtime: options.Runtime = None,
-    network: options.Network = None,
-    image: options.Image = None,
-    server_bin: options.ServerBin = None,
-    llama_ref: options.LlamaRef = None,
-    registry: options.Registry = None,
-    target: options.Target = None,
-    gpus: options.Gpus = None,
-    cpu: options.Cpu = None,
+    *,
     yes: options.Yes = False,
     dry_run: options.DryRun = False,
     as_json: options.Json = False,
