@@ -116,6 +116,8 @@ class TestEngineRestart:
         profiles, options = {"old": stage.old, "new": stage.new}, [order] * bool(order)
         effects, serving = stage.tripped({}, "switch", stage.new, *options).effects, "new"
         for point in range(1, len(effects) + 1):
+            if effects[point - 1] == "DELETE /networks":
+                continue  # Docker 20.10, stopped in that, panics at each later start
             (other,) = set(profiles) - {serving}
             fault = engine.stop if point % 2 else engine.restart
             report = stage.tripped({point: fault}, "switch", profiles[other], *options).report

@@ -73,7 +73,9 @@ def restartable_engine():
         (folder / "end").touch()
         while supervisor.poll() is None:
             subprocess.run(stop, capture_output=True)
-        subprocess.run(["umount", folder / "exec/netns/default"], capture_output=True)
+        print((folder / "log").read_text()[-6000:])  # shown if the test failed
+        for left in ("exec/netns/default", "data"):
+            subprocess.run(["umount", "--recursive", folder / left], capture_output=True)
         shutil.rmtree(folder)
 
 
