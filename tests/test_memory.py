@@ -24,7 +24,7 @@ from llamadeploy.plan.memory.assess import assess
 from llamadeploy.plan.memory.capacity import Capacity, Card, headroom, most_at_once
 from llamadeploy.plan.memory.estimate import Models
 from llamadeploy.plan.memory.layout import RAM
-from llamadeploy.plan.plan import Device, Footprint
+from llamadeploy.plan.plan import Device, Footprint, Plan
 from llamadeploy.profile.loader import load
 from llamadeploy.report import SILENT, Reporter
 from llamadeploy.settings import Settings
@@ -383,12 +383,13 @@ def test_a_switch_on_a_full_card_counts_the_old_servers_memory_as_free():
 
 def test_fitting_beside_and_together():
     def beside(host, footprint, flags=("--fit", "off")):
-        plan = SimpleNamespace(footprint=footprint, device=Device(count=1), flags=flags)
+        plan = Plan.model_construct(footprint=footprint, device=Device(count=1), flags=flags)
         return fitting.fits_beside(plan, host)
 
     small, large = Footprint(gpu_mib=2000, ram_mib=500), Footprint(gpu_mib=5000, ram_mib=500)
     assert beside(machine((8192, 2500)), small)
     assert not beside(machine((8192, 2500)), small, flags=())  # llama.cpp would shrink it
+    assert not beside(machine((8192, 2500)), small, flags=("--fit", "off", "-fit", "on"))
     assert not beside(machine((8192, 2100)), small)
     assert not beside(machine((8192, None)), small)
     assert not beside(machine(8192, ram=520), small)

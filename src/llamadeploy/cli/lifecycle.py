@@ -1,6 +1,5 @@
 """up, switch, rollback, down and verify."""
 
-import shlex
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Annotated
@@ -8,12 +7,12 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from llamadeploy.cli import options, output, provision, router
+from llamadeploy.cli.dry_run import show_plan
 from llamadeploy.cli.status import show_proven, show_status
 from llamadeploy.errors import Failure
 
 if TYPE_CHECKING:
     from llamadeploy.deploy.status import Status
-    from llamadeploy.plan.plan import Plan
 
 app = typer.Typer()
 
@@ -49,7 +48,7 @@ def _serve(
         return
     loaded = options.load_profile(profile, overrides, settings)
     if dry_run:
-        _show_plan(export.dry_run(loaded, settings, output.reporter, switch=switch), as_json)
+        show_plan(export.dry_run(loaded, settings, output.reporter, switch=switch), as_json)
         return
     up = partial(lifecycle.up, loaded, settings, output.reporter, switch=switch, force=force)
     serve(up, yes=yes, as_json=as_json)
@@ -85,7 +84,7 @@ def rollback(
         cluster.rollback(settings, dry_run=dry_run, as_json=as_json)
         return
     if dry_run:
-        _show_plan(lifecycle.earlier(Deployment(settings.name))[0], as_json)
+        show_plan(lifecycle.earlier(Deployment(settings.name))[0], as_json)
     else:
         show_proven(lifecycle.rollback(settings, output.reporter), as_json)
 
@@ -137,19 +136,3 @@ def verify(
         cluster.verify(settings, deep=deep, as_json=as_json)
         return
     show_status(lifecycle.verify(settings, output.reporter, deep=deep), as_json)
-
-
-def _show_plan(plan: "Plan", as_json: bool) -> None:
-    if as_json:
-        facts = {"profile": plan.profile, "url": plan.endpoint.url, "device": plan.device.kind}
-        output.json_result({"running": False, **facts, "plan": plan.model_dump(mode="json")})
-        return
-    missing = [("Would fetch", w.source) for w in plan.weights if not w.path.exists()]
-    output.table(
-        [
-            ("Would serve", f"{plan.profile} on {plan.device} at {plan.endpoint.url}"),
-            *missing,
-            ("Would run", f"{plan.server.location} ({plan.server.runtime})"),
-            ("With", shlex.join(plan.args)),
-        ]
-    )

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 from llamadeploy.cli import output
+from llamadeploy.errors import InvalidInput
 
 if TYPE_CHECKING:
     from llamadeploy.profile.loader import Loaded
@@ -189,6 +190,13 @@ def settings_from(context: typer.Context) -> "Settings":
 
         require_this_machine(settings, command, instead)
     return settings
+
+
+def refuse_endless_json(what: str, both: bool) -> None:
+    if both:
+        raise InvalidInput(
+            "invalid-usage", f"{what} has no end, so no --json.", "Leave --json out."
+        )
 
 
 def on_cluster(settings: "Settings", *, fresh: bool = False) -> bool:

@@ -1,6 +1,5 @@
 """router, with its load, unload and list."""
 
-import shlex
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -8,6 +7,7 @@ import typer
 from typer.core import TyperGroup
 
 from llamadeploy.cli import options, output
+from llamadeploy.cli.dry_run import foreseen, show_plan
 from llamadeploy.cli.status import show_proven
 
 if TYPE_CHECKING:
@@ -121,8 +121,7 @@ def switch_model(
         return True
     model = choose.model_for(wanted, plan, deployment)
     if as_json:
-        facts = {"profile": plan.profile, "url": plan.endpoint.url, "device": model.device.kind}
-        output.json_result({"running": False, **facts, "model": model.name})
+        output.json_result(foreseen(plan) | {"device": model.device.kind, "model": model.name})
     else:
         output.result(f"Would load {model.name} in the {plan.profile}, and prove it.")
     return True
@@ -142,17 +141,6 @@ def _show(listing: "Listing", as_json: bool) -> None:
 
 
 def _show_plan(plan: "Plan", preset: str, as_json: bool) -> None:
-    if as_json:
-        facts = {"profile": plan.profile, "url": plan.endpoint.url, "device": plan.device.kind}
-        own = {"models_max": plan.models_max, "preset": preset}
-        output.json_result({"running": False, **facts, **own, "plan": plan.model_dump(mode="json")})
-        return
-    output.table(
-        [
-            ("Would serve", f"a {plan.profile} on {plan.device} at {plan.endpoint.url}"),
-            *(("Would fetch", w.source) for w in plan.weights if not w.path.exists()),
-            ("Would run", f"{plan.server.location} ({plan.server.runtime})"),
-            ("With", shlex.join(plan.args)),
-        ]
-    )
-    output.result(f"\n{preset.rstrip()}")
+    show_plan(plan, as_json, models_max=plan.models_max, preset=preset)
+    if not as_json:
+        output.result(f"\n{preset.rstrip()}")

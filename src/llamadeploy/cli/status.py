@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Annotated, TypeVar
 import typer
 
 from llamadeploy.cli import options, output
-from llamadeploy.errors import InvalidInput
 
 if TYPE_CHECKING:
     from llamadeploy.deploy.status import Status
@@ -34,7 +33,7 @@ def status(
     from llamadeploy.deploy.settle import settle
     from llamadeploy.deploy.status import status_of
 
-    _refuse_endless_json("--watch", watch and as_json)
+    options.refuse_endless_json("--watch", watch and as_json)
     settings = options.settings_from(context)
     tell = _watch if watch else _once
     if options.on_cluster(settings):
@@ -60,7 +59,7 @@ def logs(
     from llamadeploy.deploy.settle import settle
     from llamadeploy.deploy.status import logs_of
 
-    _refuse_endless_json("--follow", follow and as_json)
+    options.refuse_endless_json("--follow", follow and as_json)
     settings = options.settings_from(context)
     if options.on_cluster(settings):
         from llamadeploy.deploy.cluster import status as pods
@@ -115,11 +114,6 @@ def show_status(found: "Status", as_json: bool, more: Sequence[tuple[str, str]] 
         for e in found.events
     ]
     output.table([*((label, text) for label, text in rows.items() if text), *more, *events])
-
-
-def _refuse_endless_json(option: str, both: bool) -> None:
-    if both:
-        raise InvalidInput("invalid-usage", f"{option} has no end, so no --json.", "Give only one.")
 
 
 def _once(look: Callable[[], _Found], show: Callable[[_Found, bool], None], as_json: bool) -> None:

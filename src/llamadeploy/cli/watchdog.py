@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from llamadeploy.cli import options, output
-from llamadeploy.errors import Failure, InvalidInput
+from llamadeploy.errors import Failure
 
 if TYPE_CHECKING:
     from llamadeploy.ops.watchdog.heal import Outcome
@@ -41,8 +41,7 @@ def run(
     """Check the deployments, and heal those that need it."""
     from llamadeploy.ops.watchdog.heal import run_round
 
-    if loop and as_json:
-        raise InvalidInput("invalid-usage", "--loop has no end, so no --json.", "Give only one.")
+    options.refuse_endless_json("--loop", loop and as_json)
     settings = options.settings_from(context)
     while True:
         outcomes = run_round(settings, output.reporter, restart_docker=restart_docker)

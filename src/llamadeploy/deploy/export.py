@@ -1,4 +1,4 @@
-"""The Plan that `up` would run, made without fetching or starting anything."""
+"""The Plan that `up` would run, made with no download and no server started."""
 
 from contextlib import suppress
 
@@ -19,7 +19,7 @@ from llamadeploy.profile.loader import Loaded
 from llamadeploy.profile.schema import Profile
 from llamadeploy.report import SILENT, Reporter
 from llamadeploy.runtime.compose import hand_over
-from llamadeploy.settings import DEFAULT_LLAMA_REF, Settings
+from llamadeploy.settings import Settings
 from llamadeploy.weights import store
 
 
@@ -30,14 +30,17 @@ def export(
     reporter: Reporter = SILENT,
     host: Host | None = None,
 ) -> Plan:
-    """With a `target`, this needs no GPU, engine or network."""
+    """Also makes the key and the slots folder that it mounts.
+
+    With a `target`, this needs no GPU, engine or network.
+    """
     deployment = Deployment(settings.name)
     found = foresee_survey(loaded, settings, reporter, runtime=runtime, host=host)
     if found.device.count is None:
         reporter.warn("With no list of GPUs, a missing one is not fatal. Prefer --gpus 0,1.")
     if found.supplier.choices.gateway:
         reporter.warn("This is the server alone, on the public port. Only `up` runs a gateway.")
-    plan = _foresee(loaded, found, deployment, reporter, look_around=not settings.target)
+    plan = foresee(loaded, found, deployment, reporter, look_around=not settings.target)
     # The server refuses to start without these, and nobody else would make them.
     if any(mount.kind in ("key", "slots") for mount in plan.mounts):
         with suppress(OSError):
@@ -89,13 +92,12 @@ def dry_run(
         loaded.profile, chosen.choices, settings, deployment, detect(), reporter, chosen.gateway
     )
     store.locate(loaded.profile.local_sources(), reporter)
-    return _foresee(loaded, found, deployment, reporter, look_around=True)
+    return foresee(loaded, found, deployment, reporter, look_around=True)
 
 
-def _foresee(
+def foresee(
     loaded: Loaded, found: Survey, deployment: Deployment, reporter: Reporter, *, look_around: bool
 ) -> Plan:
-    choices = found.supplier.choices
     weights = [
         store.expected(role, source)
         for role, source in loaded.profile.sources().items()
@@ -104,13 +106,9 @@ def _foresee(
     server = found.supplier.foresee(found.runtime, look_around=look_around)
     profile = _placed(loaded, found, deployment, reporter, look_around=look_around)
     site = found.site(server, weights, deployment, reporter)
-    flags = dialect.for_ref(choices.llama_ref or DEFAULT_LLAMA_REF)
-    if server.id:
-        sketch = make_plan(loaded.name, profile, weights, site, dialect.ANY)
-        try:
-            flags = preflight.read_dialect(deployment.runtime(found.runtime), sketch)
-        except Failure as failure:
-            reporter.warn(f"{failure.message} These flags are for {flags.name}.")
+    sketch = make_plan(loaded.name, profile, weights, site, dialect.ANY)
+    runtime = deployment.runtime(found.runtime)
+    flags = preflight.foresee_dialect(runtime, sketch, found.supplier.ref, reporter)
     return make_plan(loaded.name, profile, weights, site, flags)
 
 

@@ -76,8 +76,7 @@ def fits_beside(plan: Plan, host: Host) -> bool:
         return False
     room = capacity(plan.device, host)
     # With less than its margin, llama.cpp's --fit would shrink the new server, and for good.
-    fits_itself = gpus and ("--fit", "off") not in zip(plan.flags, plan.flags[1:], strict=False)
-    margin = Arguments.fit_target * len(gpus) if fits_itself else 0
+    margin = Arguments.fit_target * len(gpus) if plan.fits_itself else 0
     spare = headroom([plan.footprint], room).gpu_mib
     return fit_together([plan.footprint], room) and spare >= margin
 

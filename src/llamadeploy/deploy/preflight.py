@@ -8,6 +8,7 @@ from llamadeploy.errors import Failure
 from llamadeploy.plan import dialect
 from llamadeploy.plan.plan import Plan
 from llamadeploy.process import Finished
+from llamadeploy.report import Reporter
 from llamadeploy.runtime.base import Runtime
 
 
@@ -25,6 +26,18 @@ def read_dialect(runtime: Runtime, plan: Plan) -> dialect.Dialect:
     if cached:
         files.write_atomic(cached, result.output)
     return found
+
+
+def foresee_dialect(
+    runtime: Runtime, sketch: Plan, llama_ref: str, reporter: Reporter
+) -> dialect.Dialect:
+    """The binary's own, if it is here and runs."""
+    assumed = dialect.for_ref(llama_ref)
+    try:
+        return read_dialect(runtime, sketch) if sketch.server.id else assumed
+    except Failure as failure:
+        reporter.warn(f"{failure.message} These flags are for {assumed.name}.")
+        return assumed
 
 
 def engine_grants_memlock(runtime: Runtime, plan: Plan) -> bool:

@@ -167,6 +167,7 @@ def require_files(profile: Profile) -> None:
 
 def require_port(endpoint: Endpoint, deployment: Deployment) -> None:
     """The port that this deployment holds now counts as free."""
+    ours = False
     for other in {deployment.name: deployment, **{d.name: d for d in Deployment.all()}}.values():
         try:
             serving = other.read().serving
@@ -175,12 +176,11 @@ def require_port(endpoint: Endpoint, deployment: Deployment) -> None:
                 continue
         except Failure:
             continue
-        if other.name == deployment.name:
-            ports.require_free(endpoint.bind, 0)  # the address alone
-            return
-        if serving.plan.endpoint.bind == endpoint.bind:
-            raise ports.port_in_use(endpoint.port, f"the deployment `{other.name}`")
-    ports.require_free(endpoint.bind, endpoint.port)
+        if ports.overlap(serving.plan.endpoint.bind, endpoint.bind):
+            if other.name != deployment.name:
+                raise ports.port_in_use(endpoint.port, f"the deployment `{other.name}`")
+            ours = True
+    ports.require_free(endpoint.bind, 0 if ours else endpoint.port)  # 0 checks the address alone
 
 
 def _container_user(weights: Sequence[Weight], rootless: bool, reporter: Reporter) -> str:

@@ -44,7 +44,7 @@ class Supplier:
     elsewhere: bool = False  # that machine is not this one, though `host` does the work
 
     @property
-    def _ref(self) -> str:
+    def ref(self) -> str:
         return self.choices.llama_ref or DEFAULT_LLAMA_REF
 
     @property
@@ -79,13 +79,11 @@ class Supplier:
             )
         if look_around and not self.engine.problem() and (image := self.local_image()):
             return _as_server(image)
-        names = [self.choices.image, *self.published(), choose.tag_for(self.target, self._ref)]
+        names = [self.choices.image, *self.published(), choose.tag_for(self.target, self.ref)]
         return Server(runtime="docker", location=next(filter(None, names)))
 
     def published(self) -> list[str]:
-        return choose.published_images(
-            self.target, self._ref, self.host.driver_major, self.registry
-        )
+        return choose.published_images(self.target, self.ref, self.host.driver_major, self.registry)
 
     def local_image(self) -> Image | None:
         arch = self.target.cpu_arch
@@ -123,7 +121,7 @@ class Supplier:
         ):
             raise failure
         if not self.target.archs:
-            message = f"Upstream has CPU images only for its bN tags, not for {self._ref}."
+            message = f"Upstream has CPU images only for its bN tags, not for {self.ref}."
             raise Failure("image-not-found", message, f"Pass --image, or {without}.")
         reporter.step(f"No image has machine code for {self.target.name} on this driver")
         if self._foreign:
@@ -150,7 +148,7 @@ class Supplier:
         return conda.install_server(self.target, reporter)
 
     def _build(self, reporter: Reporter, *, in_container: bool) -> str:
-        options = BuildOptions(llama_ref=self._ref)
+        options = BuildOptions(llama_ref=self.ref)
         recipe = make_recipe(
             self.target, options, self.host, in_container=in_container, for_this_host=True
         )

@@ -10,8 +10,8 @@ import psutil
 
 from llamadeploy.engine import Engine
 from llamadeploy.errors import Failure
+from llamadeploy.host.ports import overlap
 
-_ANYWHERE = ("", "0.0.0.0", "::")
 _OR_MOVE = "Or choose another --port."
 
 
@@ -33,16 +33,12 @@ def find(bind: str, port: int) -> tuple[str, str | None]:
     return name, None
 
 
-def _clash(bind: str, other: str) -> bool:
-    return bind == other or bind in _ANYWHERE or other in _ANYWHERE
-
-
 def _listener(bind: str, port: int) -> psutil.Process | None:
     """Only root is told of another user's."""
     with suppress(psutil.Error):
         for each in psutil.net_connections("tcp"):
             listening = each.status == psutil.CONN_LISTEN and each.laddr[1:] == (port,)
-            if listening and each.laddr and each.pid and _clash(bind, each.laddr[0]):
+            if listening and each.laddr and each.pid and overlap(bind, each.laddr[0]):
                 return psutil.Process(each.pid)
     return None
 
@@ -56,7 +52,7 @@ def _container(
         for each in running:
             for published in each["Ports"] or ():
                 same = (published.get("PublicPort"), published["Type"]) == (port, "tcp")
-                if same and _clash(bind, published.get("IP", "")):
+                if same and overlap(bind, published.get("IP", "")):
                     return dict(api.inspect_container(each["Id"])), True
         on_host = [each["Id"] for each in running if each["HostConfig"]["NetworkMode"] == "host"]
         inspected = [dict(api.inspect_container(each)) for each in on_host]

@@ -32,14 +32,19 @@ def jetson_gpus(root: Path, jetson: Jetson) -> tuple[Gpu, ...]:
     return (Gpu(0, jetson.model, arch, memory_mib=0),) if arch and driver_loaded else ()
 
 
-def has_card(root: Path) -> bool:
-    """An NVIDIA display or 3D controller, unless it is set aside for a virtual machine."""
-    return (root / "usr/lib/wsl/lib/libcuda.so.1").exists() or any(
-        read(device / "vendor") == "0x10de"
+def cards(root: Path) -> list[Path]:
+    """NVIDIA's display and 3D controllers, less any that is set aside for a virtual machine."""
+    return [
+        device
+        for device in root.glob("sys/bus/pci/devices/*")
+        if read(device / "vendor") == "0x10de"
         and read(device / "class").startswith("0x03")
         and (device / "driver").resolve().name != "vfio-pci"
-        for device in root.glob("sys/bus/pci/devices/*")
-    )
+    ]
+
+
+def has_card(root: Path) -> bool:
+    return (root / "usr/lib/wsl/lib/libcuda.so.1").exists() or bool(cards(root))
 
 
 def device_groups(root: Path, jetson: Jetson | None) -> tuple[int, ...]:

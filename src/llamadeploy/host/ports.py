@@ -5,6 +5,8 @@ import socket
 
 from llamadeploy.errors import Failure
 
+_ANYWHERE = ("", "0.0.0.0", "::")
+
 
 def require_free(bind: str, port: int) -> None:
     error = _refusal(bind, port)
@@ -18,6 +20,10 @@ def require_free(bind: str, port: int) -> None:
             f"This machine can't listen on {bind}: {error.strerror}.",
             "Give --bind one of its own addresses (`ip address`), or 0.0.0.0 for all.",
         ) from error
+
+
+def overlap(bind: str, other: str) -> bool:
+    return bind == other or bind in _ANYWHERE or other in _ANYWHERE
 
 
 def is_free(bind: str, port: int) -> bool:

@@ -38,15 +38,20 @@ def caddy_path() -> Path:
 
 def install_caddy(reporter: Reporter) -> None:
     try:
-        install(["caddy >=2.10,<3"], caddy_path().parents[1], reporter)
+        install(["caddy >=2.10.1,<3"], caddy_path().parents[1], reporter)
     except Exception as error:
         message = f"Could not install Caddy from conda-forge: {error}"
-        fix = "Check the network, or set `caddy_bin` to a Caddy of version 2.10 or later."
+        fix = "Check the network, or set `caddy_bin` to a Caddy of version 2.10.1 or later."
         raise Failure("gateway-missing", message, fix) from error
 
 
+def marker(prefix: Path) -> Path:
+    """What says that an installation is whole."""
+    return prefix / ".installed"
+
+
 def install(specs: Sequence[str], prefix: Path, reporter: Reporter) -> None:
-    done = prefix / ".installed"
+    done = marker(prefix)
     prefix.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{prefix}.lock"):
         if not done.exists():

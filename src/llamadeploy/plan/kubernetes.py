@@ -11,7 +11,7 @@ import yaml
 from llamadeploy import paths, templating
 from llamadeploy.plan.fleet import OWNER, REVISION, Fleet, Names
 from llamadeploy.plan.plan import CONTAINER_PORT, Frozen, Plan
-from llamadeploy.server.probes import Probe
+from llamadeploy.server.probes import ANSWER_TOKENS, GREEDY, THINKING_TOKENS, Probe, chat_body
 
 _SCRIPTS = ("fetch.sh", "ask.sh", "probe.sh", "drain.sh")
 # One of the proof's own questions, so that a model which passes that can't fail this.
@@ -85,8 +85,10 @@ def _quoted(value: str | dict[str, str]) -> str:
 def _config(fleet: Fleet, question: _Question) -> dict[str, str]:
     folder = paths.shipped_dir() / "templates" / "kubernetes"
     files = {name: (folder / name).read_text(encoding="utf-8") for name in _SCRIPTS}
-    files["question.json"] = json.dumps(question.body | {"max_tokens": 64})
-    files["question-to-think-about.json"] = json.dumps(question.body | {"max_tokens": 4096})
+    files["question.json"] = json.dumps(question.body | {"max_tokens": ANSWER_TOKENS})
+    files["question-to-think-about.json"] = json.dumps(
+        question.body | {"max_tokens": THINKING_TOKENS}
+    )
     files["answer"] = question.answer
     if fleet.chat_template is not None:
         files["chat-template.jinja"] = fleet.chat_template
@@ -101,12 +103,7 @@ def _question(plan: Plan) -> _Question:
     usable = [probe for probe in own or [_STANDARD] if not (probe.image or probe.unlike)]
     probe = next(iter(usable), _STANDARD)
     answer = json.dumps(probe.expect, ensure_ascii=False)[1:-1] if usable else '"content":"'
-    greedy = {"temperature": 0, "cache_prompt": False}
     if probe.kind == "completion":  # the whole reply would repeat the prompt
         body = {"prompt": probe.prompt, "response_fields": ["content"]}
-        return _Question("/completion", body | greedy, answer)
-    chat = {
-        "messages": [{"role": "user", "content": probe.prompt}],
-        "chat_template_kwargs": {"enable_thinking": False},
-    }
-    return _Question("/v1/chat/completions", chat | greedy, answer)
+        return _Question("/completion", body | GREEDY, answer)
+    return _Question("/v1/chat/completions", chat_body(probe.prompt), answer)

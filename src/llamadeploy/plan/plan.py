@@ -8,6 +8,7 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict
 
 from llamadeploy.server.probes import Probe
+from llamadeploy.server.router import value_in
 from llamadeploy.settings import LOOPBACK
 from llamadeploy.weights.weight import Weight
 
@@ -179,6 +180,11 @@ class Plan(Frozen):
         """Whether all slots use one KV cache, as they do unless their number is given."""
         flags = set(self.flags)
         return bool({"--kv-unified", "-kvu"} & flags or not {"--parallel", "-np"} & flags)
+
+    @property
+    def fits_itself(self) -> bool:
+        """Whether llama.cpp's --fit would shrink it, if a GPU had too little to spare."""
+        return self.device.is_gpu and value_in(self.flags, "--fit", "-fit") != "off"
 
     @property
     def may_sleep(self) -> bool:

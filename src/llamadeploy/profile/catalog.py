@@ -12,10 +12,14 @@ def builtin_dir() -> Path:
     return paths.shipped_dir() / "profiles"
 
 
+def user_dir() -> Path:
+    return paths.config_dir() / "profiles"
+
+
 def files_by_name(user_dirs: Sequence[Path] = ()) -> dict[str, list[Path]]:
     """Every file with each name, the one that shadows the others first."""
     found: dict[str, list[Path]] = {}
-    for folder in (*user_dirs, paths.config_dir() / "profiles", builtin_dir()):
+    for folder in (*user_dirs, user_dir(), builtin_dir()):
         for path in sorted(folder.glob("[!.]*")):
             if path.suffix in SUFFIXES:
                 found.setdefault(path.stem, []).append(path)

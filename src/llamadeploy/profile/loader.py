@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from llamadeploy import paths, userfile, yamlfile
 from llamadeploy.errors import InvalidInput, suggest
-from llamadeploy.profile import catalog
+from llamadeploy.profile import catalog, places
 from llamadeploy.profile.imports.imported import Imported
 from llamadeploy.profile.schema import Profile
 from llamadeploy.userfile import Document, Unquoted
@@ -119,7 +119,7 @@ def chain_of(path: Path, user_dirs: Sequence[Path], children: tuple[Path, ...]) 
     return [*chain_of(found, user_dirs, (*children, path)), document]
 
 
-def _override(text: str) -> Document:
+def parse_override(text: str) -> tuple[tuple[str, ...], Any]:
     """`--set key=value`. The value is text, unless it is `null` or starts a list or a mapping."""
     dotted, equals, raw = text.partition("=")
     key = tuple(dotted.strip().split("."))
@@ -129,10 +129,15 @@ def _override(text: str) -> Document:
     value: Any = None if raw == "null" else Unquoted(raw)
     if raw.startswith(("[", "{")) and key[:-1] != ("env",):
         value = yamlfile.parse_value(raw, f"--set {dotted}", _CAUSE)
+    return key, value
+
+
+def _override(text: str) -> Document:
+    key, value = parse_override(text)
     for part in reversed(key):
         value = {part: value}
-    places: dict[userfile.Key, str] = {key[: n + 1]: "--set" for n in range(len(key))}
-    return _anchored(Document(value, places), Path.cwd())
+    origins: dict[userfile.Key, str] = {key[: n + 1]: "--set" for n in range(len(key))}
+    return _anchored(Document(value, origins), Path.cwd())
 
 
 def _merge(base: dict[str, Any], top: dict[str, Any]) -> dict[str, Any]:
@@ -150,15 +155,8 @@ def _merge(base: dict[str, Any], top: dict[str, Any]) -> dict[str, Any]:
 
 def _anchored(document: Document, base: Path) -> Document:
     """Make paths absolute while we still know which file they count from."""
-    values = document.values
-    probes = values.get("probes")
-    holders = [(values, key) for key in ("model", "mmproj", "chat_template_file")]
-    holders += [(values.get("draft", {}), "model")]
-    holders += [(probe, "image") for probe in (probes if isinstance(probes, list) else ())]
-    for holder, key in holders:
-        text = holder.get(key) if isinstance(holder, dict) else None
-        if isinstance(text, str) and text and "://" not in text and "\0" not in text:
-            holder[key] = str(absolute(text, base))
+    for holder, key in places.local_files(document.values):
+        holder[key] = str(absolute(holder[key], base))
     return document
 
 

@@ -14,8 +14,8 @@ from llamadeploy.server.client import Client
 
 _CAPITALS = {"France": "Paris", "Japan": "Tokyo"}
 _COLOURS = {"red": (255, 0, 0), "blue": (0, 0, 255)}  # not white: a blind model guesses that
-_ANSWER_TOKENS, _THINKING_TOKENS, _SPEED_TOKENS = 64, 4096, 32
-_GREEDY = {"temperature": 0, "cache_prompt": False}
+ANSWER_TOKENS, THINKING_TOKENS, _SPEED_TOKENS = 64, 4096, 32
+GREEDY = {"temperature": 0, "cache_prompt": False}
 
 
 class Probe(BaseModel):
@@ -123,7 +123,7 @@ def prove_custom(client: Client, probe: Probe) -> Answer:
     if probe.kind == "embedding":
         return _prove_embedding(client, probe)
     if probe.kind == "completion":
-        body = {"prompt": probe.prompt, "n_predict": _ANSWER_TOKENS, **_GREEDY}
+        body = {"prompt": probe.prompt, "n_predict": ANSWER_TOKENS, **GREEDY}
         answer = client.post("/completion", body)["content"]
     else:
         answer = _chat(client, probe.prompt, probe.image.read_bytes() if probe.image else None)
@@ -140,7 +140,7 @@ def prove_custom(client: Client, probe: Probe) -> Answer:
 
 def measure_speed(client: Client, prompt: str) -> float:
     """Generated tokens a second, by the server's own clock."""
-    body = {"prompt": prompt, "n_predict": _SPEED_TOKENS, "ignore_eos": True, **_GREEDY}
+    body = {"prompt": prompt, "n_predict": _SPEED_TOKENS, "ignore_eos": True, **GREEDY}
     return float(client.post("/completion", body)["timings"]["predicted_per_second"])
 
 
@@ -160,19 +160,23 @@ def _blind(message: str, evidence: Sequence[str]) -> Failure:
     return Failure("mmproj-mismatch", f"{message} Its mmproj is likely another's.", fix, evidence)
 
 
+def chat_body(content: Any) -> dict[str, Any]:
+    return {
+        "messages": [{"role": "user", "content": content}],
+        "chat_template_kwargs": {"enable_thinking": False},
+        **GREEDY,
+    }
+
+
 def _chat(client: Client, prompt: str, image: bytes | None = None) -> str:
     """The final answer, without any thinking."""
     content: Any = prompt
     if image:
         picture = {"type": "image_url", "image_url": {"url": samples.data_url(image)}}
         content = [picture, {"type": "text", "text": prompt}]
-    body = {
-        "messages": [{"role": "user", "content": content}],
-        "chat_template_kwargs": {"enable_thinking": False},
-        **_GREEDY,
-    }
+    body = chat_body(content)
     # Some models think regardless. Only they get the long budget, so that garbage fails fast.
-    for budget in (_ANSWER_TOKENS, _THINKING_TOKENS):
+    for budget in (ANSWER_TOKENS, THINKING_TOKENS):
         choice = client.post("/v1/chat/completions", {**body, "max_tokens": budget})["choices"][0]
         thought, _, answer = (choice["message"].get("content") or "").rpartition("</think>")
         if "<think>" in answer:

@@ -13,7 +13,6 @@ class ModelState:
     name: str
     value: str  # unloaded, loading, loaded, sleeping or failed
     port: int  # of its latest process; 0 if it has had none
-    exit_code: int | None = None
 
     @property
     def running(self) -> bool:
@@ -27,15 +26,15 @@ def read_states(client: Client, timeout: float = 30) -> dict[str, ModelState]:
             name=entry["id"],
             value="failed" if status.get("failed") else status["value"],
             port=port_in(status.get("args", ())),
-            exit_code=status.get("exit_code"),
         )
         for entry in client.get("/models", timeout)["data"]
         if (status := entry.get("status"))  # a plain server gives none
     }
 
 
-def value_in(args: Sequence[str], flag: str) -> str | None:
-    return next((b for a, b in pairwise(args) if a == flag), None)
+def value_in(args: Sequence[str], *spellings: str) -> str | None:
+    """The last that is given, as llama.cpp takes it."""
+    return next((b for b, a in pairwise(reversed(args)) if a in spellings), None)
 
 
 def port_in(args: Sequence[str]) -> int:

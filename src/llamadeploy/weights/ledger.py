@@ -33,6 +33,14 @@ class Ledger(BaseModel):
     pins: dict[str, Pin] = {}
     blobs: dict[Path, Blob] = {}
 
+    def note(self, blob: Path, sha256: str, *, fetched: bool) -> Blob:
+        stat = blob.stat()
+        ours = fetched or (blob in self.blobs and self.blobs[blob].ours)
+        self.blobs[blob] = Blob(
+            size=stat.st_size, modified_ns=stat.st_mtime_ns, sha256=sha256, ours=ours
+        )
+        return self.blobs[blob]
+
 
 def _path() -> Path:
     return paths.state_dir() / "weights.json"
@@ -62,10 +70,5 @@ def hashed(blob: Path) -> Blob | None:
 
 
 def note_hashed(blob: Path, sha256: str, *, fetched: bool) -> Blob:
-    stat = blob.stat()
     with editing() as ledger:
-        ours = fetched or (blob in ledger.blobs and ledger.blobs[blob].ours)
-        ledger.blobs[blob] = record = Blob(
-            size=stat.st_size, modified_ns=stat.st_mtime_ns, sha256=sha256, ours=ours
-        )
-    return record
+        return ledger.note(blob, sha256, fetched=fetched)

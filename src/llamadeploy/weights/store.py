@@ -84,7 +84,7 @@ def expected(role: Role, source: Source) -> Weight:
         paths = [source.with_name(name) for name in shard_names(source.name)]
     elif str(source) == STARTER:
         commit, paths = source.commit, [starter.path()]
-    elif (pin := ledger.read().pins.get(_key(source, role))) and pin.files:
+    elif (pin := known_pin(role, source)) and pin.files:
         return _pinned(role, source, pin)
     else:
         commit = source.commit if source.file else None
@@ -94,8 +94,12 @@ def expected(role: Role, source: Source) -> Weight:
     return Weight(role=role, source=str(source), commit=commit, files=files)
 
 
+def known_pin(role: Role, source: Source) -> Pin | None:
+    return ledger.read().pins.get(_key(source, role))
+
+
 def known_gone(role: Role, source: Source) -> bool:
-    pin = ledger.read().pins.get(_key(source, role))
+    pin = known_pin(role, source)
     return bool(pin and not pin.files)
 
 
@@ -124,7 +128,7 @@ def _pinned(role: Role, source: HubSource, pin: Pin) -> Weight:
 def _pin(
     source: HubSource, role: Role, optional: bool, update: bool, record: bool, offline: PinFinder
 ) -> Pin:
-    pin = None if update else ledger.read().pins.get(_key(source, role))
+    pin = None if update else known_pin(role, source)
     if pin and (pin.files or optional):
         return pin
     # A commit and a name can mean only one file, so a cache that another tool filled will do.

@@ -7,6 +7,7 @@ from contextlib import ExitStack, closing
 import typer
 
 from llamadeploy.cli import output
+from llamadeploy.cli.options import refuse_endless_json
 from llamadeploy.cli.remote import overview
 from llamadeploy.cli.remote.command import Command
 from llamadeploy.cli.remote.consoles import Direct, Labelled
@@ -24,9 +25,7 @@ def run(context: typer.Context, names: Sequence[str]) -> int:
     boxes = hosts.expand(names, settings.host_groups)
     with ExitStack() as stack:
         job = command.job(settings, stack)
-        if job.endless and command.as_json:
-            message = "This command has no end, so no --json."
-            raise InvalidInput("invalid-usage", message, "Leave --json out.")
+        refuse_endless_json("This command", job.endless and command.as_json)
         # By what was typed, so that a script gets one shape of answer from a group of any size.
         if len(names) == 1 and names[0] not in settings.host_groups:
             return _on_one(boxes[0], job, command)

@@ -9,7 +9,7 @@ from llamadeploy.plan.fleet import Download
 from llamadeploy.plan.plan import Plan
 from llamadeploy.profile.loader import Loaded
 from llamadeploy.report import Reporter
-from llamadeploy.weights import ledger, store
+from llamadeploy.weights import store
 from llamadeploy.weights.source import STARTER, HubSource, Role, shard_names
 from llamadeploy.weights.store import Located
 
@@ -22,7 +22,7 @@ def locate(loaded: Loaded, reporter: Reporter, *, ask_hub: bool) -> list[Located
     for role, source in sources.items():
         if role == loaded.optional and store.known_gone(role, source):
             continue
-        pin = ledger.read().pins.get(f"{role} {source}")
+        pin = store.known_pin(role, source)
         if not (pin and pin.files):
             _own_up(source, reporter)
             pin = None

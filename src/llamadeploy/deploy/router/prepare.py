@@ -17,7 +17,6 @@ from llamadeploy.plan.plan import Device, Plan, Server
 from llamadeploy.plan.router import make_router, naming
 from llamadeploy.profile.loader import Loaded
 from llamadeploy.report import Reporter
-from llamadeploy.settings import DEFAULT_LLAMA_REF
 from llamadeploy.weights import store
 
 
@@ -71,14 +70,12 @@ class Preparation:
         supplier = self.found.supplier
         placed = [self._place(loaded, record=False) for loaded in self.profiles]
         server = supplier.foresee(self.found.runtime, look_around=True)
-        flags = dialect.for_ref(supplier.choices.llama_ref or DEFAULT_LLAMA_REF)
         models = [
             Checked(each.name, each.fitted, each.located, site, dialect.ANY)
             for each, site in zip(placed, self._sites(placed, server), strict=True)
         ]
-        if server.id:
-            runtime = self.deployment.runtime(server.runtime)
-            flags = preflight.read_dialect(runtime, models[0].sketch())
+        runtime = self.deployment.runtime(server.runtime)
+        flags = preflight.foresee_dialect(runtime, models[0].sketch(), supplier.ref, self.reporter)
         texts = []
 
         def keep_nothing(text: str) -> Path:

@@ -14,7 +14,6 @@ from llamadeploy.plan.memory.model import Unknown
 from llamadeploy.plan.plan import Device, Plan
 from llamadeploy.profile.schema import Profile
 from llamadeploy.report import Reporter
-from llamadeploy.server.router import value_in
 from llamadeploy.weights.store import Located
 
 # No build number tells which routers queue requests for a model that has to wait for room, and
@@ -83,7 +82,7 @@ class Room:
             return None
         room = fitting.capacity(self.device, self.host, self.deployment)
         # With less than its margin left, llama.cpp's --fit would shrink the last one to load.
-        if any(part.device.is_gpu and value_in(part.flags, "--fit") != "off" for part in parts):
+        if any(part.fits_itself for part in parts):
             margin = Arguments.fit_target
             cards = tuple(replace(c, free_mib=max(0, c.free_mib - margin)) for c in room.cards)
             ram = room.free_ram_mib - margin * room.shared

@@ -28,7 +28,8 @@ def bench_deployment(
     if client.requests_in_flight():
         reporter.warn("The server is busy with other requests, which will lower the figures.")
     chat = Chat(client)
-    job = make_job(chat, workload, shares_cache=plan.shares_cache)
+    served = plan.part(client.model) if client.model else plan
+    job = make_job(chat, workload, shares_cache=served.shares_cache)
     with memory.watching(deployment, plan) as seen:
         figures = measure(chat, job, workload, reporter)
     more = {"model": client.model or plan.profile, "peak_memory": memory.peak(seen)}

@@ -61,10 +61,4 @@ def _note_hashed(kept: Mapping[Path, File], new: set[Path]) -> None:
     """So that `up` need not hash them, and `prune` knows which are ours."""
     with ledger.editing() as book:
         for path, file in kept.items():
-            earlier = book.blobs.get(path)
-            book.blobs[path] = ledger.Blob(
-                size=file.size,
-                modified_ns=path.stat().st_mtime_ns,
-                sha256=file.sha256,
-                ours=path in new or bool(earlier and earlier.ours),
-            )
+            book.note(path, file.sha256, fetched=path in new)

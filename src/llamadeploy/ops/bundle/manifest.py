@@ -18,6 +18,7 @@ from pydantic import (
 )
 
 from llamadeploy.errors import Failure, InvalidInput
+from llamadeploy.profile import places
 from llamadeploy.settings import ImageName, matching
 from llamadeploy.weights.source import shard_names
 
@@ -140,18 +141,8 @@ class Manifest(_Frozen):
 def with_files(profile: dict[str, Any], change: Callable[[str, Any], object]) -> dict[str, Any]:
     """A copy, with `change(folder, value)` in place of each value that names a file."""
     values = copy.deepcopy(profile)
-    probes = values.get("probes")
-    places = [
-        ("model", values, "model"),
-        ("mmproj", values, "mmproj"),
-        ("draft", values.get("draft"), "model"),
-        ("template", values, "chat_template_file"),
-    ]
-    for number, probe in enumerate(probes if isinstance(probes, list) else ()):
-        places.append((f"probe-{number}", probe, "image"))
-    for folder, holder, key in places:
-        if isinstance(holder, dict) and holder.get(key) is not None:
-            holder[key] = change(folder, holder[key])
+    for folder, holder, key in places.files(values):
+        holder[key] = change(folder, holder[key])
     return values
 
 

@@ -36,4 +36,4 @@ def source(part: Part) -> str:
 
 def caddy_marker() -> Path:
     """What tells `up` that Caddy needs no installing."""
-    return conda.caddy_path().parents[1] / ".installed"
+    return conda.marker(conda.caddy_path().parents[1])

@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from llamadeploy import paths, yamlfile
+from llamadeploy import yamlfile
 from llamadeploy.errors import Failure
 from llamadeploy.ops.bundle.manifest import Manifest, damaged, problems
 from llamadeploy.profile import catalog
@@ -15,7 +15,7 @@ from llamadeploy.profile.schema import Profile
 
 
 def path(name: str) -> Path:
-    return paths.config_dir() / "profiles" / f"{name}.yaml"
+    return catalog.user_dir() / f"{name}.yaml"
 
 
 def text(values: dict[str, Any], manifest: Manifest) -> bytes:

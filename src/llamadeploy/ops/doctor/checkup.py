@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from llamadeploy.deploy.choices import endpoint_for
-from llamadeploy.deploy.export import export
+from llamadeploy.deploy.export import foresee, foresee_survey
 from llamadeploy.deploy.state import Deployment, State
 from llamadeploy.errors import Failure
 from llamadeploy.host.facts import Host
@@ -15,6 +15,7 @@ from llamadeploy.ops.watchdog.install import installation
 from llamadeploy.plan.plan import Plan
 from llamadeploy.profile.loader import Loaded
 from llamadeploy.profile.schema import Profile
+from llamadeploy.report import SILENT
 from llamadeploy.settings import Settings
 from llamadeploy.weights import cache
 
@@ -106,8 +107,10 @@ def _docker_plan(
     """The running plan, or the one that `up` would make, if its image is already here."""
     if serving and serving.server.runtime == "docker" and not settings.image:
         return serving if deployment.engine.image(serving.server.location) else None
+    loaded = Loaded("doctor", Profile(model="/none.gguf"))
     try:
-        plan = export(Loaded("doctor", Profile(model="/none.gguf")), settings, "docker", host=host)
+        found = foresee_survey(loaded, settings, host=host)
+        plan = foresee(loaded, found, deployment, SILENT, look_around=not settings.target)
     except Failure:
         return None  # the checks before these have said why
     return plan if plan.server.id else None

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from llamadeploy.errors import Failure
 from llamadeploy.host.facts import Host
+from llamadeploy.host.nvidia import cards
 from llamadeploy.host.sysfs import read
 from llamadeploy.ops.provision.distro import Distro, read_distro
 
@@ -45,11 +46,7 @@ _FROM_PROXMOX = "llamadeploy provision proxmox --id ID"
 
 
 def _before_turing(host: Host, root: Path) -> bool:
-    ids = (
-        int(read(device / "device") or "0xffff", 16)
-        for device in root.glob("sys/bus/pci/devices/*")
-        if read(device / "vendor") == "0x10de" and read(device / "class").startswith("0x03")
-    )
+    ids = (int(read(card / "device") or "0xffff", 16) for card in cards(root))
     return any(gpu.arch < 75 for gpu in host.gpus) or any(n < _FIRST_TURING for n in ids)
 
 

@@ -1,7 +1,6 @@
 """Local profiles for a box: each file is copied, with its paths turned to their copies'."""
 
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +8,7 @@ import yaml
 
 from llamadeploy import yamlfile
 from llamadeploy.ops.remote.luggage import Luggage
-from llamadeploy.profile import catalog, loader
+from llamadeploy.profile import catalog, loader, places
 from llamadeploy.profile.imports.imported import Imported
 from llamadeploy.userfile import Unquoted
 
@@ -65,17 +64,15 @@ def _pack_spec(
 
 
 def _pack_override(text: str, luggage: Luggage) -> str:
-    dotted, _, raw = text.partition("=")
-    key = dotted.strip().split(".")
-    nested = raw.startswith(("[", "{")) and key[0] != "env"
-    value = yamlfile.parse_value(raw, f"--set {dotted}", _CAUSE) if nested else raw
+    key, value = loader.parse_override(text)
     values = innermost = {key[-1]: value}
     for part in reversed(key[:-1]):
         values = {part: values}
-    if raw == "null" or not _pack_files(values, Path.cwd(), luggage, None):
+    if not _pack_files(values, Path.cwd(), luggage, None):
         return text
     packed = innermost[key[-1]]
-    return f"{dotted}={_dump(packed, flow=True).strip() if nested else packed}"
+    written = packed if isinstance(packed, str) else _dump(packed, flow=True).strip()
+    return f"{'.'.join(key)}={written}"
 
 
 def _pack_files(
@@ -83,24 +80,13 @@ def _pack_files(
 ) -> list[tuple[dict[str, Any], str]]:
     """Returns where a path was replaced. A file that a later layer overrides stays behind."""
     replaced = []
-    for holder, key in _paths_in(values):
+    for holder, key in places.local_files(values):
         path = loader.absolute(holder[key], base)
         if (used is None or path in used) and luggage.is_here(holder[key], base):
             is_weights = key in _WEIGHTS
             holder[key] = luggage.add_weights(path, key) if is_weights else luggage.add_file(path)
             replaced.append((holder, key))
     return replaced
-
-
-def _paths_in(values: dict[str, Any]) -> Iterator[tuple[dict[str, Any], str]]:
-    probes = values.get("probes")
-    holders: list[tuple[Any, str]] = [(values, key) for key in (*_WEIGHTS, "chat_template_file")]
-    holders += [(values.get("draft"), "model")]
-    holders += [(probe, "image") for probe in (probes if isinstance(probes, list) else ())]
-    for holder, key in holders:
-        text = holder.get(key) if isinstance(holder, dict) else None
-        if isinstance(text, str) and text and not re.search("://|\0", text):
-            yield holder, key
 
 
 class _Dumper(yaml.SafeDumper):

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from llamadeploy.plan.memory.arguments import Arguments
 from llamadeploy.profile.schema import Profile
 
 Values = Mapping[str, Any]  # by key, written as for --set
 
-_BATCH, _UBATCH, _DRAFT_TOKENS = 2048, 512, 3  # llama-server's defaults
 _SMALLEST_UBATCH = 64
 
 
@@ -30,8 +30,8 @@ class Subject:
         return {
             "threads": self.cores if profile.threads == "auto" else profile.threads,
             "threads_batch": profile.threads_batch,
-            "batch": profile.batch or _BATCH,
-            "ubatch": profile.ubatch or _UBATCH,
+            "batch": profile.batch or Arguments.batch,
+            "ubatch": profile.ubatch or Arguments.ubatch,
             "flash_attention": profile.flash_attention or "auto",
             "experts": profile.experts,
             "draft.n_max": profile.draft and profile.draft.n_max,
@@ -101,7 +101,7 @@ def _flash_attention(subject: Subject, at: Position) -> Iterable[Values]:
 
 def _draft_length(subject: Subject, at: Position) -> Iterable[Values]:
     if draft := subject.profile.draft:
-        now = at.values["draft.n_max"] or _DRAFT_TOKENS
+        now = at.values["draft.n_max"] or Arguments.draft_tokens
         for length in (now + 1, now - 1, now * 2, now // 2):
             if length >= (draft.n_min or 1):
                 yield {"draft.n_max": length}

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from llamadeploy import paths, yamlfile
+from llamadeploy import yamlfile
 from llamadeploy.errors import InvalidInput
 from llamadeploy.ops.tune.knobs import Values
 from llamadeploy.ops.tune.origin import Origin
@@ -27,7 +27,7 @@ def destination(origin: Origin, name: str | None) -> Path:
     elif name in taken:
         message = f"There is a profile `{name}` already: {taken[name][0]}"
         raise InvalidInput("invalid-usage", message, "Choose another name, or remove that file.")
-    return paths.config_dir() / "profiles" / f"{name}.yaml"
+    return catalog.user_dir() / f"{name}.yaml"
 
 
 def save(path: Path, origin: Origin, changes: Values, comment: Sequence[str]) -> None:
