@@ -92,7 +92,9 @@ def test_a_router_proves_each_models_gpu(cli, gpu, models):
     on_cpu = cli.profile("on-cpu", **keys, extra_args=["-ngl", "0"])
     report = cli.fails("router", gpu.text, on_cpu)
     assert (report["cause"], report["restored"]) == ("cpu-fallback", "text")
-    assert cli.json("router", gpu.text, cli.profile("other", **keys))["device"] == "cuda"
+    vision = cli.profile("vision", model=models.smolvlm, mmproj=models.mmproj_smolvlm)
+    routed = cli.json("router", gpu.text, vision)
+    assert (routed["device"], len(routed["proof"]["models"]["vision"]["answers"])) == ("cuda", 4)
     assert cli.json("verify")["running"]
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 from collections import Counter
@@ -135,6 +136,32 @@ def test_each_model_is_proven_and_a_switch_loads_one(cli, site, pair, models):
         last = json.loads([line for line in lines if line][-1].removeprefix("data: "))
     assert (last["stop"], last["tokens_predicted"]) == (True, 100)
     assert site.identity() == []
+
+
+@native_only
+def test_a_proof_asks_the_model_itself_and_loads_it_only_if_it_may(cli, site, pair):
+    cli("router", pair.text, pair.embed, "--models-max", 1, *site.options)
+    prompts = re.findall(r"prompt eval time =.*?/ +(\d+) tokens", cli("logs").stdout)
+    assert max(map(int, prompts)) > 100  # its own context has room for the long one
+
+    deployment = Deployment("default")
+    given = (deployment.read().current.plan, "embed", deployment, Settings(), SILENT)
+    watchdogs = ModelProver(*given, may_load=False)
+    with pytest.raises(Failure):
+        watchdogs.take_a_turn()
+    with pytest.raises(Failure):
+        watchdogs.client.post("/v1/embeddings", {"input": "Hello"})
+    assert states(site.url) == {"text": "loaded", "embed": "unloaded"}
+    ModelProver(*given).take_a_turn()
+    assert states(site.url) == {"text": "unloaded", "embed": "loaded"}
+
+
+@pytest.mark.slow
+@native_only
+def test_a_blind_model_fails_a_routers_proof(cli, site, pair, models):
+    mmproj = llama.scramble(models.mmproj_smolvlm, cli.folder / "blind.gguf")
+    blind = cli.profile("blind", model=models.smolvlm, mmproj=mmproj, context=2048, parallel=1)
+    assert cli.fails("router", blind, pair.text, *site.options)["cause"] == "mmproj-mismatch"
 
 
 @docker_only

@@ -81,3 +81,4 @@ def scramble(model, output):
     for tensor in gguf.GGUFReader(output, "r+").tensors:
         if "ffn_down" in tensor.name:
             tensor.data[:] = random.permutation(tensor.data)
+    return output

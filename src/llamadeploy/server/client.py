@@ -42,6 +42,7 @@ class Client:
         self.url = url
         self.slot: int | None = None  # set it to keep our requests in one slot
         self.model: str | None = None  # set it to speak to one of a router's models
+        self.autoload: bool | None = None  # whether that may load it; None is the router's choice
         self._headers = {"Authorization": f"Bearer {key}"} if key else {}
         self._timeout = timeout
         self._socket = socket
@@ -73,19 +74,20 @@ class Client:
             return "loading" if loading else "unreachable"
         return "ready"
 
-    def get(self, path: str, timeout: float = 30) -> Any:
-        return self._parsed(path, self.get_text(path, timeout))
+    def get(self, path: str, timeout: float = 30, autoload: bool | None = False) -> Any:
+        return self._parsed(path, self.get_text(path, timeout, autoload))
 
-    def get_text(self, path: str, timeout: float = 30) -> str:
-        if self.model:  # a look at a router's model must not load it
-            path += "&" if "?" in path else "?"
-            path += urlencode({"model": self.model, "autoload": "false"})
+    def get_text(self, path: str, timeout: float = 30, autoload: bool | None = False) -> str:
+        """A look at a router's model loads it only if asked to."""
+        if self.model:
+            path = _with_query(path, model=self.model, autoload=autoload)
         return self._send(path, None, timeout)
 
     def post(self, path: str, body: dict[str, Any], timeout: float | None = None) -> Any:
         given = {"model": self.model, "id_slot": self.slot}
         where = {key: value for key, value in given.items() if value is not None}
-        reply = self._send(path, json.dumps(where | body), timeout or self._timeout)
+        target = _with_query(path, autoload=self.autoload)
+        reply = self._send(target, json.dumps(where | body), timeout or self._timeout)
         return self._parsed(path, reply)
 
     def requests_in_flight(self) -> int:
@@ -136,6 +138,15 @@ class Client:
     def _no_answer(self, path: str, error: Exception) -> Failure:
         message = f"The server at {self.url} gave no answer to {path}: {error}"
         return Failure("server-unreachable", message, _SEE_LOG)
+
+
+def _with_query(path: str, **values: str | bool | None) -> str:
+    given = {
+        key: json.dumps(value) if isinstance(value, bool) else value
+        for key, value in values.items()
+        if value is not None
+    }
+    return f"{path}{'&' if '?' in path else '?'}{urlencode(given)}" if given else path
 
 
 def _trusting_context() -> ssl.SSLContext:

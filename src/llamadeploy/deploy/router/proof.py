@@ -37,7 +37,7 @@ class ModelProver(Prover):
         self._served = plan.part(name)
         self.client.model = name
         # Clients may have it pushed out between two questions. The next one then takes its turn.
-        self.client.http.params = {"autoload": may_load}
+        self.client.autoload = may_load
 
     def log(self, tail: int | None = None) -> list[str]:
         return self._models.log(self._name, tail)
@@ -55,10 +55,7 @@ class ModelProver(Prover):
             self._props()
 
     def _props(self) -> Any:
-        # Not by `client.get`, which never loads a model.
-        asker = self._deployment.client(self._plan)
-        asker.http.params = self.client.http.params.set("model", self._name)
-        return asker.get("/props", self._settings.start_timeout)
+        return self.client.get("/props", self._settings.start_timeout, self.client.autoload)
 
     def _require_alive(self) -> None:
         super()._require_alive()
