@@ -4,6 +4,7 @@ import json
 import subprocess
 
 import pytest
+from docker.context import ContextAPI
 from rig import hosts, images, llama, run
 from rig.cli import free_port
 
@@ -160,6 +161,17 @@ def test_a_gpu_that_the_server_cannot_reach_is_named_and_nothing_starts(
     # Whichever comes first: an engine with no toolkit, or a build with no CUDA.
     assert caught.value.cause in ("toolkit-missing", "cpu-only-build")
     assert site.identity() == []
+
+
+def test_an_engine_on_another_machine_is_refused_however_it_is_named(tmp_path, monkeypatch):
+    monkeypatch.setenv("DOCKER_CONFIG", str(tmp_path))
+    (tmp_path / "config.json").write_text("{}")
+    monkeypatch.setenv("DOCKER_HOST", "tcp://127.0.0.9:9")
+    assert Engine().problem().cause == "docker-remote"
+    monkeypatch.delenv("DOCKER_HOST")
+    ContextAPI.create_context("far", host="tcp://127.0.0.9:9")
+    ContextAPI.set_current_context("far")
+    assert Engine().problem().cause == "docker-remote"
 
 
 @pytest.mark.engine

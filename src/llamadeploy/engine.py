@@ -1,5 +1,6 @@
 """The Docker engine: its API for inspecting, and its CLI for Compose and builds."""
 
+import json
 import os
 import subprocess
 import time
@@ -10,7 +11,7 @@ from datetime import datetime
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 from pydantic import TypeAdapter
 
@@ -19,7 +20,12 @@ from llamadeploy.errors import Failure
 from llamadeploy.report import Reporter
 
 if TYPE_CHECKING:
+    import requests
+
     import docker
+
+_SYSTEM_CONTAINERD = "/run/containerd/containerd.sock"
+_NAMES_PLATFORMS = "1.49"  # the API's version
 
 
 @dataclass(frozen=True)
@@ -31,7 +37,7 @@ class Image:
     env: dict[str, str]
     entrypoint: tuple[str, ...]
     made: datetime  # built or tagged: a build from the cache keeps its old date, but is tagged anew
-    size: int = 0  # unpacked
+    size: int = 0  # unpacked, but in the containerd store packed
 
 
 class Engine:
@@ -58,11 +64,7 @@ class Engine:
         try:
             yield self._client.api
         except APIError as error:
-            raise Failure(
-                "engine-error",
-                f"Docker refused a request: {error.explanation}",
-                "See the engine's log: journalctl -u docker",
-            ) from error
+            raise _refused(error.explanation) from error
         except (DockerException, OSError) as error:
             raise _unreachable(error) from error
 
@@ -93,12 +95,12 @@ class Engine:
 
     def problem(self) -> Failure | None:
         """Why this engine can't run a deployment, if it can't."""
-        address = urlsplit(os.environ.get("DOCKER_HOST", ""))
-        if address.hostname and address.hostname not in ("localhost", "127.0.0.1", "::1"):
+        machine = urlsplit(_address()).hostname
+        if machine not in (None, "localhost", "127.0.0.1", "::1"):
             return Failure(
                 "docker-remote",
-                f"DOCKER_HOST names {address.hostname}, which can't mount this machine's weights.",
-                "Run llamadeploy on that machine, or unset DOCKER_HOST.",
+                f"Docker is set to use {machine}, which can't mount this machine's weights.",
+                "Pass --host instead, or unset DOCKER_HOST and run `docker context use default`.",
             )
         try:
             _ = self.info
@@ -112,14 +114,23 @@ class Engine:
             )
         return None
 
-    def image(self, name: str) -> Image | None:
-        from docker.errors import NotFound
+    @property
+    def image_folder(self) -> Path:
+        """A containerd that the system runs keeps the images itself, whatever `data-root` is."""
+        in_containerd = "io.containerd.snapshotter" in str(self.info.get("DriverStatus"))
+        shared = (self.info.get("Containerd") or {}).get("Address") == _SYSTEM_CONTAINERD
+        return Path(
+            "/var/lib/containerd" if in_containerd and shared else self.info["DockerRootDir"]
+        )
 
-        with self.api() as api:
-            try:
-                found = api.inspect_image(name)  # type: ignore[no-untyped-call]
-            except NotFound:
+    def image(self, name: str, arch: str | None = None) -> Image | None:
+        """In the containerd store one name may stand for several archs, this machine's first."""
+        with self.api() as api, _get(api, name, "json", arch) as reply:
+            if reply.status_code == 404:
                 return None
+            if not reply.ok:
+                raise _refused(reply.text.strip())
+            found = reply.json()
         config = found["Config"] or {}
         return Image(
             name=name,
@@ -128,7 +139,7 @@ class Engine:
             labels=config.get("Labels") or {},
             env=dict(entry.partition("=")[::2] for entry in config.get("Env") or ()),
             entrypoint=tuple(config.get("Entrypoint") or ()),
-            made=max(map(parse_time, [found["Created"], found["Metadata"].get("LastTagTime")])),
+            made=max(map(parse_time, [found.get("Created"), found["Metadata"].get("LastTagTime")])),
             size=found.get("Size") or 0,
         )
 
@@ -139,6 +150,11 @@ class Engine:
         tags = [[t for t in image["RepoTags"] or () if t != "<none>:<none>"] for image in found]
         images = [image for names in tags if names and (image := self.image(names[0]))]
         return sorted(images, key=lambda image: image.made, reverse=True)
+
+    def unpacked_size(self, image: Image) -> int:
+        with self.api() as api:
+            listed = [each["Size"] for each in api.images() if each["Id"] == image.id]
+        return int(max([image.size, *listed]))
 
     def pull(self, name: str, reporter: Reporter, platform: str | None = None) -> process.Finished:
         """Through the CLI, which knows the user's credential helpers."""
@@ -167,17 +183,15 @@ class Engine:
         with self.api() as api:
             api.remove_image(name)
 
-    def save(self, image: str) -> Iterator[bytes]:
+    def save(self, image: str, arch: str | None = None) -> Iterator[bytes]:
         """As `docker save` writes it. Given an id, the archive holds no tag."""
-        with self.api() as api:
-            # Not `get_image`: a large image is silent for longer than the client's timeout.
-            url = f"{api.base_url}/v{api.api_version}/images/{image}/get"
-            with api.get(url, stream=True, timeout=None) as reply:
-                if not reply.ok:
-                    cause = "disk-full" if "no space left" in reply.text else "engine-error"
-                    message = f"Docker could not save the image: {reply.text.strip()}"
-                    raise Failure(cause, message, "Check the room under its data folder.")
-                yield from reply.iter_content(1 << 20)
+        # With no timeout: a large image is silent for long.
+        with self.api() as api, _get(api, image, "get", arch, stream=True, timeout=None) as reply:
+            if not reply.ok:
+                cause = "disk-full" if "no space left" in reply.text else "engine-error"
+                message = f"Docker could not save the image: {reply.text.strip()}"
+                raise Failure(cause, message, "Check the room under its data folder.")
+            yield from reply.iter_content(1 << 20)
 
     def load(self, archive: Path) -> process.Finished:
         """Out of Ctrl-C's reach, since the engine would go on loading without its client."""
@@ -192,8 +206,38 @@ class Engine:
         return process.Finished(done.returncode, done.stdout.decode(errors="replace"))
 
 
+def short_id(image_id: str) -> str:
+    return image_id.removeprefix("sha256:")[:12]
+
+
+def _get(
+    api: "docker.APIClient", image: str, what: str, arch: str | None, **options: Any
+) -> "requests.Response":
+    """docker-py's own calls can't name a platform."""
+    from docker.utils import version_gte
+
+    named = arch and version_gte(api.api_version, _NAMES_PLATFORMS)
+    params = {"platform": json.dumps({"os": "linux", "architecture": arch})} if named else {}
+    url = f"{api.base_url}/v{api.api_version}/images/{quote(image, safe='/:')}/{what}"
+    return api.get(url, params=params, **{"timeout": api.timeout, **options})
+
+
+def _address() -> str:
+    from docker.context import ContextAPI
+    from docker.errors import DockerException
+
+    with suppress(DockerException):  # connecting will say what is wrong with the context
+        return os.environ.get("DOCKER_HOST") or ContextAPI.kwargs_from_context().get("base_url", "")
+    return ""
+
+
 def parse_time(text: str | None) -> datetime:
     return TypeAdapter(datetime).validate_python(text or "1970-01-01T00:00:00Z")
+
+
+def _refused(why: object) -> Failure:
+    fix = "See the engine's log: journalctl -u docker"
+    return Failure("engine-error", f"Docker refused a request: {why}", fix)
 
 
 def _unreachable(error: Exception) -> Failure:

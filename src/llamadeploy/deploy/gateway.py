@@ -15,7 +15,7 @@ from llamadeploy.plan.plan import Gateway, Lane, Plan
 from llamadeploy.report import Reporter
 from llamadeploy.settings import LOOPBACK, Choices, Settings
 
-_OLDEST_CADDY = (2, 10)  # the first that can be told to ignore HTTP_PROXY
+_OLDEST_CADDY = (2, 10, 1)  # the first that can be told to ignore HTTP_PROXY, and not panic
 # Below the kernel's range for outgoing connections, so that it is still free after a reboot.
 _PRIVATE_PORTS = range(20000, 32000)
 
@@ -47,9 +47,9 @@ def provide(gateway: Gateway, choices: Choices, deployment: Deployment, reporter
         conda.install_caddy(reporter)
         return
     said = process.run([gateway.caddy, "version"]).output
-    version = re.match(r"v?(\d+)\.(\d+)", said)
+    version = re.match(r"v?(\d+)\.(\d+)\.(\d+)", said)
     if not version or tuple(map(int, version.groups())) < _OLDEST_CADDY:
-        message = f"{gateway.caddy} is not Caddy 2.10 or later."
+        message = f"{gateway.caddy} is not Caddy 2.10.1 or later."
         fix = "Correct `caddy_bin`, or unset it to use conda-forge's."
         raise Failure("gateway-missing", message, fix, said.splitlines()[:1])
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from llamadeploy.deploy import receipts
 from llamadeploy.deploy.state import Deployment
-from llamadeploy.engine import Engine
+from llamadeploy.engine import Engine, short_id
 from llamadeploy.image import build, labels, replaced
 from llamadeploy.plan.plan import Plan
 from llamadeploy.weights import unused
@@ -91,7 +91,7 @@ def _old_images(plans: list[Plan]) -> list[Leftover]:
         if replaced.is_spare_tag(tag)
     ]
     old = [
-        Leftover(f"image {each['Id'][7:19]}", each["Size"], partial(engine.remove_image, name))
+        Leftover(f"image {short_id(each['Id'])}", each["Size"], partial(engine.remove_image, name))
         for each, name in names
         if each["Id"] not in used
     ]

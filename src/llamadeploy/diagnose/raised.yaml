@@ -4,7 +4,7 @@ bind-address: The machine has no such address to listen on.
 build-failed: The image or binary did not build.
 build-tools-missing: A build with no container lacks a compiler, CMake or git.
 deployment-busy: Another command holds the deployment's lock.
-docker-remote: DOCKER_HOST names another machine, which can't mount this one's weights.
+docker-remote: DOCKER_HOST or Docker's context names another machine, which can't mount this one's weights.
 engine-error: Docker refused a request.
 file-error: A file could not be read or written.
 internal-error: A bug in llamadeploy. LLAMADEPLOY_DEBUG=1 shows the traceback.

@@ -78,7 +78,7 @@ def pull_foreign(
     before = engine.image(name)
     try:
         result = engine.pull(name, reporter, target.platform)
-        return result, engine.image(name) if result.ok else None
+        return result, engine.image(name, target.cpu_arch) if result.ok else None
     finally:
         if before and "@" not in name:
             engine.tag(before.id, name)

@@ -7,7 +7,7 @@ container. So it gets a tag of its own, until `prune` finds it unused.
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from llamadeploy.engine import Engine
+from llamadeploy.engine import Engine, short_id
 
 _REPOSITORY = "llamadeploy-replaced"
 
@@ -22,7 +22,7 @@ def kept(engine: Engine, tag: str) -> Iterator[None]:
     if not old:
         yield
         return
-    spare = f"{_REPOSITORY}:{old.id[7:19]}"
+    spare = f"{_REPOSITORY}:{short_id(old.id)}"
     engine.tag(old.id, spare)
     try:
         yield

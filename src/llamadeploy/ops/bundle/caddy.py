@@ -21,7 +21,7 @@ def obtain(target: Target, host_arch: str, settings: Settings, reporter: Reporte
         raise Failure(
             "gateway-missing",
             f"{target.name} needs a Caddy for {target.platform}, and {problem}.",
-            "Download it from Caddy's releases, 2.10 or later, and pass --caddy-bin.",
+            "Download it from Caddy's releases, 2.10.1 or later, and pass --caddy-bin.",
         )
     return program
 

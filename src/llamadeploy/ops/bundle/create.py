@@ -92,7 +92,9 @@ def create(
             paths.cache_dir().mkdir(parents=True, exist_ok=True)
             # Not under /tmp, which may be in RAM.
             spool = stack.enter_context(tempfile.TemporaryFile(dir=paths.cache_dir()))
-            contents.add_image(supplier.engine.save(image.id), image.size, spool)
+            contents.add_image(
+                supplier.engine.save(image.id, image.architecture), image.size, spool
+            )
         manifest = Manifest(
             llamadeploy=__version__,
             created=datetime.now(timezone.utc).replace(microsecond=0),

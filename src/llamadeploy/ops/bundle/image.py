@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from llamadeploy.diagnose.matcher import explain
-from llamadeploy.engine import Engine, Image
+from llamadeploy.engine import Engine, Image, short_id
 from llamadeploy.errors import Failure
 from llamadeploy.ops.bundle.changes import Changes
 from llamadeploy.ops.bundle.manifest import ImageFacts, damaged
@@ -15,7 +15,7 @@ from llamadeploy.report import Reporter
 
 def tag_of(facts: ImageFacts) -> str:
     """One that never moves, so that a rollback finds the image that it was proven on."""
-    return f"llamadeploy-bundle:{facts.id[7:19]}"
+    return f"llamadeploy-bundle:{short_id(facts.id)}"
 
 
 def find(facts: ImageFacts, engine: Engine) -> Image | None:
@@ -50,7 +50,8 @@ def _load(archive: Path, facts: ImageFacts, engine: Engine, changes: Changes) ->
     for image in images:
         if image.id not in before:
             changes.on_failure(partial(engine.remove_image, image.id))
-    if not (result.ok and images):
+    # The containerd store says that it is loaded, and exits 0, even if it could not unpack it.
+    if not (result.ok and images) or "Error unpacking image" in result.output:
         fix = "See the engine's log: journalctl -u docker"
         raise explain(result.output, "engine-error", "Docker did not load the image.", fix)
     listed = (facts.architecture, facts.labels)

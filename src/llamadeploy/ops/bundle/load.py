@@ -119,8 +119,10 @@ def _missing(manifest: Manifest, *, needs_image: bool, needs_caddy: bool) -> dic
 
 def _require_room(wanted: dict[Path, File], facts: ImageFacts | None, engine: Engine) -> None:
     needs = [(path, file.size) for path, file in wanted.items()]
-    if facts and (root := engine.info.get("DockerRootDir")):
-        needs.append((Path(root), 2 * facts.size))  # it copies the archive, and unpacks that
+    if facts:
+        needs.append(
+            (engine.image_folder, 2 * facts.size)
+        )  # it copies the archive, and unpacks that
     require_room(needs, "Free some space; `llamadeploy prune` may help. HF_HOME moves Hub files.")
 
 

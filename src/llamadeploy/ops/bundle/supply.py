@@ -65,7 +65,7 @@ def facts(image: Image, supplier: Supplier) -> ImageFacts:
         id=image.id,
         architecture=image.architecture,
         labels=image.labels,
-        size=image.size,
+        size=supplier.engine.unpacked_size(image),
         published_as=image.name if image.name in supplier.published() else None,
     )
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
 
 from llamadeploy.deploy.choices import endpoint_for
 from llamadeploy.deploy.export import foresee, foresee_survey
@@ -50,7 +49,7 @@ def run_checks(settings: Settings, host: Host) -> Iterator[Check]:
     yield machine.disk("disk for weights", cache.root())
     if not problem:
         with suppress(PermissionError):
-            yield machine.disk("disk for images", Path(deployment.engine.info["DockerRootDir"]))
+            yield machine.disk("disk for images", deployment.engine.image_folder)
     yield machine.ram(host)
     yield machine.memlock(host, deployment, plan)
     kept = not settings.explicit & {"port", "bind"}
