@@ -80,13 +80,15 @@ def test_a_gpu_host_whose_containers_cannot_reach_it(tmp_path):
         images.server_image(), "llamadeploy-test/cuda13", "ENV CUDA_VERSION=13.0.2"
     )
     checks = by_name(
-        check.model_dump() for check in run_checks(Settings(image=image, port=free_port()), host)
+        check.model_dump()
+        for check in run_checks(Settings(bind="0.0.0.0", image=image, port=free_port()), host)
     )
     assert (checks["Docker"]["status"], checks["Compose"]["status"]) == ("ok", "ok")
     assert checks["image"]["cause"] == "driver-too-old"
     assert checks["GPU in a container"]["cause"] in ("toolkit-missing", "cpu-only-build")
     has_toolkit = checks["GPU in a container"]["cause"] != "toolkit-missing"
     assert containers.toolkit(Engine(), host).status == ("ok" if has_toolkit else "fail")
+    assert not list(tmp_path.rglob("api-key"))  # it only looks
 
 
 @native_only

@@ -1,6 +1,7 @@
 """Any failure names its cause, and leaves what worked running."""
 
 import json
+import shutil
 import signal
 import socket
 
@@ -154,6 +155,18 @@ def test_verify_flags_a_collapse_in_speed_and_up_starts_afresh(cli, site):
 
 
 @pytest.mark.skipif(detect().has_nvidia_hardware, reason="This machine has a GPU.")
+@native_only
+def test_a_server_whose_weights_are_gone_is_not_stopped_unawares(cli, site, models):
+    copy = shutil.copy(models.smollm, cli.folder)
+    cli("up", site.text, "--set", f"model={copy}", *site.options)
+    before = site.identity()
+    (cli.folder / "smollm.gguf").unlink()
+    for command in (["key", "create", "phone"], ["tune", site.text, "--yes"]):
+        assert "smollm.gguf" in cli.fails(*command)["message"]
+    assert site.identity() == before
+    assert "can't be restored" in cli("switch", site.text).stderr
+
+
 def test_a_required_gpu_fails_before_any_download(cli, hub):
     profile = cli.profile("needy", model="hf://owner/repo/model.gguf", gpu="required")
     assert cli.fails("up", profile)["cause"] == "no-gpu"

@@ -74,6 +74,14 @@ def test_twenty_switches_drop_no_request(cli, site, models, order, record_proper
 
 
 @native_only
+def test_a_gateway_never_moves_onto_anothers_address(cli, site):
+    cli("up", site.text, *site.options, "--gateway")
+    cli("up", site.text, *site.options, "--gateway", "--name", "b", "--bind", "127.0.0.2")
+    report = cli.fails("up", site.text, "--bind", "127.0.0.2")
+    assert report["cause"] == "port-in-use" and "`b`" in report["message"]
+
+
+@native_only
 def test_it_overlaps_by_itself_where_both_fit_and_is_remembered(cli, site):
     cli("up", site.text, *site.options, "--gateway")
     before = site.identity()

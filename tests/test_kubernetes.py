@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import re
+import shutil
 import subprocess
 from types import SimpleNamespace
 
@@ -163,6 +164,13 @@ def home(cli):
     home.deployment.make_folder()
     home.file.write_bytes((ROOT / "tests/stored/cluster-1.json").read_bytes())
     return home
+
+
+def test_a_server_that_only_the_spare_state_knows_of_keeps_its_name(cli):
+    cli.deployment.mkdir(parents=True)
+    shutil.copy(ROOT / "tests/stored/state-1.json", cli.deployment / "state.spare.json")
+    with pytest.raises(Failure, match="runs on this machine"):
+        on_cluster(load_settings(runtime="kubernetes"), fresh=True)
 
 
 def test_a_stored_deployment_stays_on_its_cluster(cli, home, monkeypatch):

@@ -19,6 +19,10 @@ class Failure(Exception):
         # Facts added on the way up, such as the kept log and what serves now.
         self.details: dict[str, object] = {}
 
+    @property
+    def in_words(self) -> str:
+        return f"{self.message} {self.fix}"
+
 
 class InvalidInput(Failure):
     """The command line, a profile or the config file is wrong."""

@@ -1,5 +1,6 @@
 """Our own files, written so that a crash or a power cut leaves the old or the new one whole."""
 
+import hashlib
 import json
 import os
 import shutil
@@ -61,6 +62,12 @@ def read_stored(path: Path, kind: type[Stored], remedy: str) -> Stored:
         return kind()
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise Failure("state-damaged", f"{path} is damaged.", remedy) from error
+
+
+def short_hash(content: str | bytes, length: int = 16) -> str:
+    """For a name. Many are stored, so what goes into one must not change."""
+    data = content.encode() if isinstance(content, str) else content
+    return hashlib.sha256(data).hexdigest()[:length]
 
 
 def free_bytes(path: Path) -> int:

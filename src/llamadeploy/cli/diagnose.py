@@ -2,7 +2,6 @@
 
 import sys
 from dataclasses import asdict
-from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -12,7 +11,6 @@ from llamadeploy.cli import options, output
 from llamadeploy.errors import InvalidInput
 
 if TYPE_CHECKING:
-    from llamadeploy.deploy.state import Deployment
     from llamadeploy.diagnose.matcher import Diagnosis
 
 app = typer.Typer()
@@ -38,9 +36,10 @@ def diagnose(
 
         source, found = pods.diagnosis_of(pods.settle(settings, output.reporter))
     else:
+        from llamadeploy.deploy.diagnosis import diagnosis_of
         from llamadeploy.deploy.settle import settle
 
-        source, found = _of_deployment(settle(settings, output.reporter))
+        source, found = diagnosis_of(settle(settings, output.reporter))
     if as_json:
         output.json_result({**asdict(found), "source": source})
         return
@@ -66,26 +65,3 @@ def _of_file(file: str) -> "Diagnosis":
     except OSError as error:
         fix = "Give a log file's path, or - for stdin."
         raise InvalidInput("invalid-usage", f"{file}: {error.strerror}.", fix) from error
-
-
-def _of_deployment(deployment: "Deployment") -> tuple[str, "Diagnosis"]:
-    from llamadeploy.deploy.status import logs_of
-    from llamadeploy.diagnose.matcher import diagnose
-
-    state = deployment.read()
-    plan = state.pending or (state.current.plan if state.current else None)
-    if not plan or _failed_start_comes_first(deployment):
-        return str(deployment.failed_log), diagnose(logs_of(deployment, failed=True), failed=True)
-    instance = deployment.instance_of(plan)
-    dead = bool(state.serving and not state.pending and not (instance and instance.running))
-    log = chain(logs_of(deployment), instance.last_words if dead and instance else ())
-    return deployment.command("logs"), diagnose(log, on_cpu=not plan.device.is_gpu, failed=dead)
-
-
-def _failed_start_comes_first(deployment: "Deployment") -> bool:
-    """An old failure must not hide why a server that was proven since has died."""
-    state = deployment.read()
-    if state.pending or not deployment.failed_log.exists():
-        return False
-    serving = state.serving
-    return not serving or deployment.failed_log.stat().st_mtime > serving.proof.at.timestamp()

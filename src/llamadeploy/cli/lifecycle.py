@@ -112,7 +112,8 @@ def down(
         return
     if dry_run:
         found = status_of(Deployment(settings.name))
-        output.reporter.step(f"Would stop {found.profile if found.running else 'nothing'}")
+        there = found.running or found.phase == "unresponsive"
+        output.reporter.step(f"Would stop {found.profile if there else 'nothing'}")
     else:
         found = lifecycle.down(settings, output.reporter, force=force)
     show_status(found, as_json)

@@ -72,7 +72,7 @@ def offer(failure: Failure, *, yes: bool) -> bool:
     try:
         changes = _look()
     except Failure as obstacle:
-        failure.fix = f"{obstacle.message} {obstacle.fix}"
+        failure.fix = obstacle.in_words
         return False
     if all(step.id == "watchdog" for step in changes.steps):
         return False
@@ -107,7 +107,7 @@ def _command(context: typer.Context, look: Callable[[], "Changes"]) -> None:
         raise Failure("consent-needed", "Nothing was changed, as nobody agreed to it.", fix)
     notes = list(changes.notes)
     if changes.unmended:
-        notes.append(f"{changes.unmended.message} {changes.unmended.fix}")
+        notes.append(changes.unmended.in_words)
     if given("as_json"):
         listed = [{"id": s.id, "title": s.title, "actions": s.describe()} for s in steps]
         changed = bool(steps) and not dry_run

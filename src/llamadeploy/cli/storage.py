@@ -10,7 +10,7 @@ from llamadeploy.cli import options, output
 from llamadeploy.report import human_size
 
 if TYPE_CHECKING:
-    from llamadeploy.deploy.storage import Leftover
+    from llamadeploy.deploy.prune import Leftover
 
 app = typer.Typer()
 
@@ -54,7 +54,7 @@ def prune(
     yes: options.Yes = False, dry_run: options.DryRun = False, as_json: options.Json = False
 ) -> None:
     """Free what we fetched and no longer use. What `rollback` needs stays."""
-    from llamadeploy.deploy import storage
+    from llamadeploy.deploy import prune as pruning
 
     removed = False
 
@@ -65,7 +65,7 @@ def prune(
         removed = not dry_run and (yes or output.confirm("Remove these?", default=True))
         return removed
 
-    leftovers = storage.prune(approve)
+    leftovers = pruning.prune(approve)
     size = sum(each.size for each in leftovers)
     if as_json:
         unused = [{"name": each.name, "bytes": each.size} for each in leftovers]

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from llamadeploy.deploy.state import Deployment, Release
+from llamadeploy.deploy.records import Release
+from llamadeploy.deploy.state import Deployment
 from llamadeploy.errors import InvalidInput
 from llamadeploy.plan.plan import Endpoint, Gateway
 from llamadeploy.profile.schema import Profile

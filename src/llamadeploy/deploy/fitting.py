@@ -1,12 +1,12 @@
 """Whether a profile fits this machine's memory, and where its experts go."""
 
-import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from llamadeploy.deploy.device import select_gpus
 from llamadeploy.deploy.state import Deployment
 from llamadeploy.errors import Failure
+from llamadeploy.files import short_hash
 from llamadeploy.host.facts import Gpu, Host
 from llamadeploy.plan.memory import wording
 from llamadeploy.plan.memory.advice import advise
@@ -164,7 +164,7 @@ def _basis(profile: Profile, located: Sequence[Located], device: Device, host: H
     ]
     cards = [(gpu.name, gpu.memory_mib * (not gpu.shared_memory)) for gpu in _gpus(device, host)]
     facts = (files, cards, profile.experts, profile.fit, read_arguments(profile))
-    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+    return short_hash(repr(facts))
 
 
 def _serves(plan: Plan, located: Sequence[Located]) -> bool:

@@ -3,7 +3,6 @@
 llama-server reads its keys only when it starts, so each change is a switch to the same plan.
 """
 
-import hashlib
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,8 +13,10 @@ from pydantic import BaseModel
 from llamadeploy import files
 from llamadeploy.deploy.keyfile import new_key
 from llamadeploy.deploy.lifecycle import open_transaction
-from llamadeploy.deploy.state import Deployment, Release
+from llamadeploy.deploy.records import Release
+from llamadeploy.deploy.state import Deployment
 from llamadeploy.errors import Failure, InvalidInput, suggest
+from llamadeploy.files import short_hash
 from llamadeploy.report import SILENT, Reporter
 from llamadeploy.settings import Settings
 
@@ -143,7 +144,7 @@ def _fresh(name: str) -> Key:
 
 
 def _id_of(secret: str) -> str:
-    return hashlib.sha256(secret.encode()).hexdigest()[:8]
+    return short_hash(secret, 8)
 
 
 def _read_labels(deployment: Deployment) -> Labels:

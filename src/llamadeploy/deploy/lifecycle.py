@@ -6,6 +6,7 @@ from typing import get_args
 
 from llamadeploy.deploy import boot
 from llamadeploy.deploy.choices import ADDRESS, Resolved, resolve
+from llamadeploy.deploy.preflight import require_weights
 from llamadeploy.deploy.prepare import Survey, prepare, require_port, survey
 from llamadeploy.deploy.router.choose import switch_to
 from llamadeploy.deploy.state import Deployment
@@ -18,7 +19,6 @@ from llamadeploy.profile.loader import Loaded
 from llamadeploy.profile.schema import Profile
 from llamadeploy.report import SILENT, Reporter
 from llamadeploy.settings import Choices, Settings
-from llamadeploy.weights.check import require_intact
 
 
 def up(
@@ -92,8 +92,7 @@ def earlier(deployment: Deployment) -> tuple[Plan, Choices]:
         message = f"The deployment `{deployment.name}` has nothing earlier to go back to."
         raise Failure("nothing-to-roll-back", message, "Use `llamadeploy switch PROFILE`.")
     plan = state.previous.plan.at(state.current.plan.endpoint)
-    for part in plan.parts:
-        require_intact(part.weights)
+    require_weights(plan)
     require_port(plan.endpoint, deployment)
     address = state.current.options.model_dump(include=ADDRESS)
     return plan, state.previous.options.model_copy(update=address)

@@ -10,6 +10,7 @@ from llamadeploy.plan.plan import Plan
 from llamadeploy.process import Finished
 from llamadeploy.report import Reporter
 from llamadeploy.runtime.base import Runtime
+from llamadeploy.weights.check import require_intact
 
 
 def read_dialect(runtime: Runtime, plan: Plan) -> dialect.Dialect:
@@ -38,6 +39,12 @@ def foresee_dialect(
     except Failure as failure:
         reporter.warn(f"{failure.message} These flags are for {assumed.name}.")
         return assumed
+
+
+def require_weights(plan: Plan) -> None:
+    """For a plan made some time ago. A running server does not miss a file that is gone."""
+    for part in plan.parts:
+        require_intact(part.weights)
 
 
 def engine_grants_memlock(runtime: Runtime, plan: Plan) -> bool:

@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from datetime import datetime, timezone
 from typing import Any
 
-from llamadeploy.deploy.state import Deployment, Proof, Release
+from llamadeploy.deploy.records import Proof, Release
+from llamadeploy.deploy.state import Deployment
 from llamadeploy.diagnose.matcher import explain, recognise
 from llamadeploy.errors import Failure, InvalidInput
 from llamadeploy.host.facts import Host

@@ -9,9 +9,10 @@ from functools import partial
 
 from llamadeploy import files
 from llamadeploy.deploy.proof import Prover
+from llamadeploy.deploy.records import Proof
 from llamadeploy.deploy.router.models import Models
 from llamadeploy.deploy.router.proof import RouterProver
-from llamadeploy.deploy.state import Deployment, Proof
+from llamadeploy.deploy.state import Deployment
 from llamadeploy.errors import Failure
 from llamadeploy.host.facts import Host
 from llamadeploy.plan.plan import Plan

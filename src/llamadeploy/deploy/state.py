@@ -1,87 +1,37 @@
-"""A deployment's folder: what was proven, what came before it, and any switch under way."""
+"""A deployment: its folder, its lock, and the ways to its server."""
 
-import hashlib
 import os
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from datetime import datetime
 from pathlib import Path
 
-from pydantic import Field
-
 from llamadeploy import files, paths
+from llamadeploy.deploy import whereabouts
 from llamadeploy.deploy.keyfile import KeyFile, new_key
+from llamadeploy.deploy.records import Proof, Release, State
 from llamadeploy.deploy.reserve import Reserve
 from llamadeploy.deploy.statefile import StateFile
 from llamadeploy.engine import Engine
 from llamadeploy.errors import Failure
+from llamadeploy.files import short_hash
 from llamadeploy.host.usage import Usage, usage_of
 from llamadeploy.plan import caddy
-from llamadeploy.plan.plan import Frozen, LaneName, Plan, RuntimeName
+from llamadeploy.plan.plan import LaneName, Plan, RuntimeName
 from llamadeploy.report import Reporter
 from llamadeploy.runtime.base import Instance, Runtime
 from llamadeploy.runtime.compose import ComposeRuntime
 from llamadeploy.runtime.gateway import Caddy
 from llamadeploy.runtime.native import NativeRuntime
 from llamadeploy.server.client import Client, Refused
-from llamadeploy.server.probes import Answer
-from llamadeploy.settings import Choices
 
-_COLLAPSE = 4  # times slower than when it was proven
-
-
-class Proof(Frozen):
-    at: datetime
-    answers: tuple[Answer, ...]
-    tok_s: float | None  # embedding models generate nothing
-    gpu_weights_mib: float
-    llama_build: str
-    kv_mib_per_token: float | None = None
-    models: dict[str, "Proof"] = Field(default_factory=dict)  # a router's, each model's own
-
-    def collapse_from(self, earlier: "Proof") -> str | None:
-        """In words, if this one's speed has collapsed."""
-        if self.tok_s and earlier.tok_s and self.tok_s < earlier.tok_s / _COLLAPSE:
-            return f"It runs at {self.tok_s:.1f} tok/s, down from {earlier.tok_s:.1f}."
-        return None
-
-
-class Release(Frozen):
-    plan: Plan
-    proof: Proof  # from its start: the speed that later ones are held against
-    latest_proof: Proof
-    options: Choices  # from the command line, kept for the next `up` or `switch`
-
-
-class State(Frozen):
-    format: int = 1
-    current: Release | None = None
-    previous: Release | None = None
-    pending: Plan | None = None  # written before the old server is touched
-    stopped: bool = False
-    old_untouched: bool = False  # behind a gateway, it still runs beside the pending one
-    retiring: Plan | None = None  # replaced, but still finishing its requests
-
-    @property
-    def serving(self) -> Release | None:
-        """What should be running."""
-        return None if self.stopped else self.current
-
-    def last(self, *, switch: bool) -> Release | None:
-        """Whose options the next one starts from. `down` ends them, except for a `switch`."""
-        return self.current if switch else self.serving
-
-    @property
-    def plans(self) -> list[Plan]:
-        proven = [release.plan for release in (self.current, self.previous) if release]
-        return proven + [plan for plan in (self.pending, self.retiring) if plan]
+__all__ = ["Deployment", "Proof", "Release", "State"]  # the records too, for older callers
 
 
 class Deployment:
     def __init__(self, name: str) -> None:
         self.name = name
-        self.folder = paths.state_dir() / "deployments" / name
+        self.folder = whereabouts.folder(name)
         self.key_file = self.folder / "api-key"
         self.keys = KeyFile(self.key_file)
         remedy = f"Run `{self.command('down')}`, which sets it aside, and then `up` again."
@@ -90,7 +40,7 @@ class Deployment:
         self.slots_dir = self.folder / "slots"
         self.failed_log = self.folder / "failed.log"
         # Two users, or two homes, may each have a deployment of the same name.
-        self.unique_name = f"{name}-{hashlib.sha256(bytes(self.folder)).hexdigest()[:6]}"
+        self.unique_name = f"{name}-{short_hash(bytes(self.folder), 6)}"
         self.engine = Engine()
         self._project = f"llamadeploy-{self.unique_name}"
         self.caddy = Caddy(self.folder / "gateway", f"{self._project}-gateway", self.engine)
@@ -233,7 +183,7 @@ class Deployment:
 
     def kept_as(self, content: bytes, suffix: str) -> Path:
         """A file named by its content: an edit makes a new plan, and a rollback has the old one."""
-        return self.folder / "kept" / f"{hashlib.sha256(content).hexdigest()[:16]}{suffix}"
+        return self.folder / "kept" / f"{short_hash(content)}{suffix}"
 
     def command(self, words: str) -> str:
-        return f"llamadeploy {words}" + ("" if self.name == "default" else f" --name {self.name}")
+        return whereabouts.command(self.name, words)

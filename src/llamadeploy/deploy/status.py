@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from llamadeploy.deploy.events import Event, latest_events
-from llamadeploy.deploy.state import Deployment, Proof
+from llamadeploy.deploy.records import Proof
+from llamadeploy.deploy.state import Deployment
 from llamadeploy.errors import Failure
 from llamadeploy.host.usage import Usage
 from llamadeploy.plan.plan import Frozen, Plan
@@ -58,7 +59,7 @@ def status_of(deployment: Deployment) -> Status:
     try:
         live = {"phase": "stopped"} if state.stopped else _live(deployment, plan, state.pending)
     except Failure as failure:
-        live = {"phase": "dead", "problem": _in_words(failure)}
+        live = {"phase": "dead", "problem": failure.in_words}
     on_record = Status(
         name=deployment.name,
         phase="switching",
@@ -88,8 +89,7 @@ def logs_of(
     deployment: Deployment, *, tail: int | None = None, follow: bool = False, failed: bool = False
 ) -> Iterator[str]:
     """The server's log; or, with `failed` or if none was ever proven, the last failed start's."""
-    state = deployment.read()
-    plan = state.pending or (state.current.plan if state.current else None)
+    plan = deployment.read().latest
     if plan and not failed:
         return deployment.runtime_of(plan).log(tail=tail, follow=follow)
     if not deployment.failed_log.exists():
@@ -111,7 +111,7 @@ def _live(deployment: Deployment, plan: Plan, pending: Plan | None) -> dict[str,
         if plan.lane and not pending:
             deployment.caddy.require_open(plan)
     except Failure as failure:
-        return {"phase": "unresponsive", "problem": _in_words(failure)}  # no client gets an answer
+        return {"phase": "unresponsive", "problem": failure.in_words}  # no client gets an answer
     client = deployment.client(plan)
     phase = _PHASES[client.health()]
     load = _load(client, plan) if phase == "serving" else None
@@ -120,7 +120,7 @@ def _live(deployment: Deployment, plan: Plan, pending: Plan | None) -> dict[str,
         if phase == "serving" and not (load or pending):
             deployment.require_key(plan)
     except Failure as failure:
-        problem = _in_words(failure)
+        problem = failure.in_words
     return {
         "phase": phase,
         "running": True,
@@ -129,10 +129,6 @@ def _live(deployment: Deployment, plan: Plan, pending: Plan | None) -> dict[str,
         "load": load,
         "problem": problem,
     }
-
-
-def _in_words(failure: Failure) -> str:
-    return f"{failure.message} {failure.fix}"
 
 
 def _load(client: Client, plan: Plan) -> Load | None:

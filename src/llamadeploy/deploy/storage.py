@@ -13,7 +13,7 @@ from llamadeploy.weights.source import HubSource
 from llamadeploy.weights.trove import Trove
 from llamadeploy.weights.weight import Weight
 
-__all__ = ["Leftover", "prune", "pull", "pull_from"]  # the first two have always been here
+__all__ = ["Leftover", "prune", "pull", "pull_from"]  # pruning too, for older callers
 
 
 def pull(

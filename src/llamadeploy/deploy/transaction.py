@@ -7,8 +7,10 @@ from llamadeploy.deploy import fitting, guard
 from llamadeploy.deploy.claim import port_claimed
 from llamadeploy.deploy.gateway import in_lane, on_free_port
 from llamadeploy.deploy.outage import EngineWatch
+from llamadeploy.deploy.preflight import require_weights
+from llamadeploy.deploy.records import Proof, Release, State
 from llamadeploy.deploy.servers import Servers
-from llamadeploy.deploy.state import Deployment, Proof, Release, State
+from llamadeploy.deploy.state import Deployment
 from llamadeploy.errors import Failure, Interrupted, as_failure
 from llamadeploy.host.detect import detect
 from llamadeploy.host.facts import Host
@@ -38,6 +40,7 @@ class Transaction:
         """With `keys`, the new server gets those, and it does not count as a change of plan."""
         before = self.deployment.read()
         old = before.serving.plan if before.serving else None
+        require_weights(plan)
         plan = in_lane(plan, old)
         self.deployment.reserve.claim()
         watch = EngineWatch(self.deployment.engine, old or plan, self.reporter)
@@ -63,6 +66,8 @@ class Transaction:
         """For `try_out`. Whatever happens inside, what served before serves again after it."""
         before = self.deployment.read()
         old = before.serving.plan if before.serving else None
+        if old:
+            require_weights(old)
         self.deployment.reserve.claim()
         watch = EngineWatch(self.deployment.engine, old, self.reporter)
         with self._guarded(old):
@@ -157,6 +162,10 @@ class Transaction:
 
     def _make_way(self, plan: Plan, old: Plan, *, hold: bool) -> None:
         """Stop the old server. With `hold`, its gateway stays, and keeps new requests waiting."""
+        try:
+            require_weights(old)
+        except Failure as gone:
+            self.reporter.warn(f"{gone.message} {old.profile} can't be restored if this fails.")
         if hold:
             self.deployment.update(pending=plan, old_untouched=True)
             self.reporter.step("Holding new requests")
@@ -257,7 +266,7 @@ class Transaction:
             details["restored"] = old.profile if old else None
         except (Failure, OSError) as error:
             second = as_failure(error)
-            details |= {"restored": None, "restore_error": f"{second.message} {second.fix}"}
+            details |= {"restored": None, "restore_error": second.in_words}
             if old and old.lane and state.old_untouched and second.cause in _NO_ENGINE:
                 with suppress(OSError):  # it may well be running, or come back with the engine
                     self.deployment.caddy.send_to(old.lane)
@@ -283,7 +292,7 @@ class Transaction:
             self.servers.drain(failed)  # it may have been given clients just before the end
             self.servers.stop(failed)
         except Failure as failure:  # no reason to give up on a server that works
-            self.reporter.warn(f"{failed.profile} is still there: {failure.message} {failure.fix}")
+            self.reporter.warn(f"{failed.profile} is still there: {failure.in_words}")
         return True
 
     def _restore(self, failed: Plan, old: Plan | None) -> None:

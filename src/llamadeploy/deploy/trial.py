@@ -8,7 +8,7 @@ from llamadeploy.deploy.choices import ADDRESS, resolve
 from llamadeploy.deploy.gateway import private_port
 from llamadeploy.deploy.lifecycle import open_transaction
 from llamadeploy.deploy.prepare import prepare, survey
-from llamadeploy.deploy.state import Proof
+from llamadeploy.deploy.records import Proof
 from llamadeploy.deploy.transaction import Transaction
 from llamadeploy.host.detect import detect
 from llamadeploy.plan.plan import Plan

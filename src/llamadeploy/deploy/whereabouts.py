@@ -8,25 +8,26 @@ from llamadeploy.errors import InvalidInput
 from llamadeploy.settings import ClusterChoices, Settings
 
 CLUSTER_STATE = "cluster.json"
+_LOCAL_STATES = ("state.json", "state.spare.json")
 
 
 def on_cluster(settings: Settings, *, fresh: bool = False) -> bool:
     """`fresh` is for `up`, which after a `down` starts from the settings alone."""
-    folder = _folder(settings.name)
+    home = folder(settings.name)
+    # With the state gone, its spare may still know of a server.
+    local = next(filter(Path.exists, map(home.joinpath, _LOCAL_STATES)), None)
     wanted = settings.runtime == "kubernetes"
     insists = bool({"runtime", "server_bin"} & settings.explicit) and settings.runtime != "auto"
-    if _is_live(folder / CLUSTER_STATE):
+    if _is_live(home / CLUSTER_STATE):
         if insists and not wanted:
             raise _elsewhere(settings.name, "on Kubernetes")
         return True
-    if wanted and (fresh or insists) and _is_live(folder / "state.json"):
+    if wanted and (fresh or insists) and local and _is_live(local):
         raise _elsewhere(settings.name, "on this machine")
     if fresh or insists:
         there = wanted and ("runtime" in settings.explicit or "server_bin" not in settings.explicit)
     else:
-        there = not (folder / "state.json").exists() and (
-            wanted or (folder / CLUSTER_STATE).exists()
-        )
+        there = not local and (wanted or (home / CLUSTER_STATE).exists())
     if not there:
         refuse_cluster_options(settings, "Add --runtime kubernetes.")
     return there
@@ -39,7 +40,7 @@ def refuse_cluster_options(settings: Settings, fix: str) -> None:
 
 def require_this_machine(settings: Settings, command: str, instead: str) -> None:
     asked = settings.runtime == "kubernetes" and "runtime" in settings.explicit
-    if asked or _is_live(_folder(settings.name) / CLUSTER_STATE):
+    if asked or _is_live(folder(settings.name) / CLUSTER_STATE):
         message = f"`{command}` does not work on Kubernetes."
         if not asked:
             message = f"{message[:-1]}, where the deployment `{settings.name}` runs."
@@ -51,8 +52,12 @@ def option(key: str) -> str:
     return f"--{spelt.get(key, key).replace('_', '-')}"
 
 
-def _folder(name: str) -> Path:
+def folder(name: str) -> Path:
     return paths.state_dir() / "deployments" / name
+
+
+def command(name: str, words: str) -> str:
+    return f"llamadeploy {words}" + ("" if name == "default" else f" --name {name}")
 
 
 def _is_live(file: Path) -> bool:
@@ -66,6 +71,5 @@ def _is_live(file: Path) -> bool:
 
 
 def _elsewhere(name: str, where: str) -> InvalidInput:
-    down = "llamadeploy down" + ("" if name == "default" else f" --name {name}")
-    fix = f"Run `{down}` first, or give the new one another --name."
+    fix = f"Run `{command(name, 'down')}` first, or give the new one another --name."
     return InvalidInput("invalid-usage", f"The deployment `{name}` runs {where}.", fix)

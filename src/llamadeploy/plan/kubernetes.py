@@ -1,6 +1,5 @@
 """A Plan as Kubernetes manifests. They never hold a secret."""
 
-import hashlib
 import json
 from dataclasses import dataclass
 from functools import partial
@@ -9,6 +8,7 @@ from typing import Any
 import yaml
 
 from llamadeploy import paths, templating
+from llamadeploy.files import short_hash
 from llamadeploy.plan.fleet import OWNER, REVISION, Fleet, Names
 from llamadeploy.plan.plan import CONTAINER_PORT, Frozen, Plan
 from llamadeploy.server.probes import ANSWER_TOKENS, GREEDY, THINKING_TOKENS, Probe, chat_body
@@ -74,7 +74,7 @@ def trial_pod(plan: Plan, fleet: Fleet, owner: str) -> dict[str, Any]:
 
 
 def digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:10]
+    return short_hash(json.dumps(value, sort_keys=True), 10)
 
 
 def _quoted(value: str | dict[str, str]) -> str:

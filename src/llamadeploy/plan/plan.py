@@ -1,12 +1,12 @@
 """All that starts one server, frozen. What runs and what is exported both come from it."""
 
-import hashlib
 import ipaddress
 from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
+from llamadeploy.files import short_hash
 from llamadeploy.server.probes import Probe
 from llamadeploy.server.router import value_in
 from llamadeploy.settings import LOOPBACK
@@ -157,7 +157,7 @@ class Plan(Frozen):
             exclude_defaults=True,
             exclude={"lane": True, "footprint": True, "models": {"__all__": predicted}},
         )
-        return hashlib.sha256(text.encode()).hexdigest()[:16]
+        return short_hash(text)
 
     @property
     def models_max(self) -> int:

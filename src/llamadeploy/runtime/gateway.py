@@ -1,12 +1,12 @@
 """Caddy in front of a deployment: starting it, and telling it where requests go."""
 
-import hashlib
 import time
 from pathlib import Path
 
 from llamadeploy import files
 from llamadeploy.engine import Engine
 from llamadeploy.errors import Failure
+from llamadeploy.files import short_hash
 from llamadeploy.plan import caddy, render
 from llamadeploy.plan.plan import Gateway, Lane, Plan, RuntimeName
 from llamadeploy.runtime.base import Service
@@ -111,4 +111,4 @@ class Caddy:
 def _digest(plan: Plan) -> str:
     """The gateway is left running for as long as these stay the same."""
     text = plan.endpoint.model_dump_json(exclude={"key_file"}, exclude_defaults=True)
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
+    return short_hash(text)

@@ -1,6 +1,5 @@
 """Parsed headers, kept on disk: a large vocabulary takes a third of a second to walk through."""
 
-import hashlib
 from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
@@ -10,6 +9,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict
 
 from llamadeploy import __version__, files, paths
+from llamadeploy.files import short_hash
 from llamadeploy.weights.header import Header, Tensor
 
 _KEPT = 256  # of about 60 kB each
@@ -26,7 +26,7 @@ class _Entry(BaseModel):
 
 def remembered(key: str, read: Callable[[], Header]) -> Header:
     """`key` must change with the file's content. A damaged or unwritable cache only costs time."""
-    name = hashlib.sha256(f"{__version__} {key}".encode(errors="replace")).hexdigest()[:32]
+    name = short_hash(f"{__version__} {key}".encode(errors="replace"), 32)
     path = paths.cache_dir() / "headers" / f"{name}.json"
     slot = _in_memory(path)
     if not slot:

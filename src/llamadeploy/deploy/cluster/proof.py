@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from llamadeploy.deploy.cluster.state import Home, Proven
 from llamadeploy.deploy.cluster.trouble import Lookout
 from llamadeploy.deploy.proof import Prover
-from llamadeploy.deploy.state import Proof
+from llamadeploy.deploy.records import Proof
 from llamadeploy.errors import Failure
 from llamadeploy.host.facts import Host
 from llamadeploy.plan.plan import CONTAINER_PORT, Plan

@@ -9,7 +9,7 @@ from llamadeploy.deploy.cluster import objects
 from llamadeploy.deploy.cluster.proof import PodProver
 from llamadeploy.deploy.cluster.state import Home, Proven, Spec
 from llamadeploy.deploy.cluster.trouble import Lookout
-from llamadeploy.deploy.state import Proof
+from llamadeploy.deploy.records import Proof
 from llamadeploy.errors import Failure
 from llamadeploy.plan.fleet import REVISION
 from llamadeploy.report import Reporter

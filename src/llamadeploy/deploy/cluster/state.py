@@ -4,7 +4,8 @@ import platform
 from functools import cached_property
 
 from llamadeploy import files
-from llamadeploy.deploy.state import Deployment, Proof, Release
+from llamadeploy.deploy.records import Proof, Release
+from llamadeploy.deploy.state import Deployment
 from llamadeploy.deploy.whereabouts import CLUSTER_STATE, option
 from llamadeploy.errors import Failure, InvalidInput
 from llamadeploy.plan.fleet import OWNER, Fleet, Names

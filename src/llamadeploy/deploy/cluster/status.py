@@ -58,7 +58,7 @@ def status_of(home: Home) -> ClusterStatus:
     try:
         live = {"phase": "stopped"} if state.stopped else _live(home, spec)
     except Failure as failure:
-        live = {"phase": "unresponsive", "problem": f"{failure.message} {failure.fix}"}
+        live = {"phase": "unresponsive", "problem": failure.in_words}
     on_record = ClusterStatus(
         name=name,
         phase="switching",

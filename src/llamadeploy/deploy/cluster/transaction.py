@@ -71,7 +71,7 @@ def _undo(home: Home, reporter: Reporter) -> dict[str, object]:
         elif state.pending:
             objects.remove_all(home, state.pending.fleet.grace_seconds + 30)
     except Failure as failure:
-        details = {"restored": None, "restore_error": f"{failure.message} {failure.fix}"}
+        details = {"restored": None, "restore_error": failure.in_words}
         if failure.cause in ("cluster-unreachable", "cluster-refused", "kubectl-missing"):
             return details  # left pending, so that the next command tries again
     with suppress(OSError):

@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from llamadeploy.deploy.records import Release
 from llamadeploy.deploy.router.models import Crowded, Models, PushedOut
 from llamadeploy.deploy.router.proof import ModelProver, combined
-from llamadeploy.deploy.state import Deployment, Release
+from llamadeploy.deploy.state import Deployment
 from llamadeploy.deploy.transaction import Transaction
 from llamadeploy.deploy.whereabouts import option
 from llamadeploy.errors import Failure, InvalidInput, as_failure, suggest
@@ -107,7 +108,7 @@ def _restoring(plan: Plan, name: str, transaction: Transaction) -> Iterator[Mode
                         models.load(other)
             failure.details["restored"] = ", ".join(others) or None
         except Failure as second:
-            failure.details |= {"restored": None, "restore_error": f"{second.message} {second.fix}"}
+            failure.details |= {"restored": None, "restore_error": second.in_words}
         raise
 
 

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from llamadeploy.deploy.choices import resolve
 from llamadeploy.deploy.lifecycle import look_ahead, open_transaction, serve
 from llamadeploy.deploy.prepare import survey
+from llamadeploy.deploy.records import Proof
 from llamadeploy.deploy.router import choose
 from llamadeploy.deploy.router.agree import common_profile
 from llamadeploy.deploy.router.models import Models
 from llamadeploy.deploy.router.prepare import Preparation
 from llamadeploy.deploy.settle import settle
-from llamadeploy.deploy.state import Deployment, Proof
+from llamadeploy.deploy.state import Deployment
 from llamadeploy.deploy.status import Status, status_of
 from llamadeploy.host.detect import detect
 from llamadeploy.plan.plan import Frozen, Plan
@@ -98,7 +99,7 @@ def listing(settings: Settings, reporter: Reporter = SILENT) -> Listing:
                 device=model.device.kind,
                 proof=release.latest_proof.models[model.name],
                 cause=fault.cause if fault else None,
-                problem=f"{fault.message} {fault.fix}" if fault else None,
+                problem=fault.in_words if fault else None,
             )
         )
     return Listing(models_max=release.plan.models_max, models=tuple(listed))

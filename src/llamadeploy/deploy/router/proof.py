@@ -6,9 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 from llamadeploy.deploy.proof import Prover
+from llamadeploy.deploy.records import Proof, Release
 from llamadeploy.deploy.router.about import About
 from llamadeploy.deploy.router.models import Crowded, Models
-from llamadeploy.deploy.state import Deployment, Proof, Release
+from llamadeploy.deploy.state import Deployment
 from llamadeploy.errors import Failure
 from llamadeploy.host.facts import Host
 from llamadeploy.plan.plan import Plan

@@ -1,6 +1,5 @@
 """Changes to a machine that are kept together or not at all."""
 
-import hashlib
 import os
 import signal
 import threading
@@ -11,6 +10,7 @@ from pathlib import Path
 
 from llamadeploy.deploy.receipts import DRAFT
 from llamadeploy.errors import Failure
+from llamadeploy.files import short_hash
 
 
 class Changes:
@@ -77,7 +77,7 @@ class Changes:
     def _beside(self, path: Path, kind: str) -> Path:
         self.make_folder(path.parent)
         # The same name each time, so that what a killed load left is written over.
-        name = hashlib.sha256(os.fsencode(path.name)).hexdigest()[:16]
+        name = short_hash(os.fsencode(path.name))
         scratch = path.with_name(f".{name}.{kind}{DRAFT}")
         scratch.unlink(missing_ok=True)
         self._scratch.append(scratch)

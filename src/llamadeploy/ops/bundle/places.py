@@ -1,9 +1,9 @@
 """Where a bundle's files go: where `up` would have put them, as far as it has a place for them."""
 
-import hashlib
 from pathlib import Path
 
 from llamadeploy.deploy import receipts
+from llamadeploy.files import short_hash
 from llamadeploy.image import conda
 from llamadeploy.ops.bundle.manifest import CADDY, File, Part
 from llamadeploy.weights import cache
@@ -19,7 +19,7 @@ def path(part: Part, file: File) -> Path:
         return conda.caddy_path()
     # Named by its content, so that bundles share it, and a rollback finds the file that it had.
     listing = "".join(f"{each.sha256} {each.name}\n" for each in part.files)
-    return receipts.folder() / hashlib.sha256(listing.encode()).hexdigest()[:16] / file.name
+    return receipts.folder() / short_hash(listing) / file.name
 
 
 def link(part: Part, file: File) -> Path | None:

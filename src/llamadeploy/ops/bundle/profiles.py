@@ -1,6 +1,5 @@
 """The profile that a bundle leaves on a machine. It never takes the place of the user's own."""
 
-import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,7 @@ from pydantic import ValidationError
 
 from llamadeploy import yamlfile
 from llamadeploy.errors import Failure
+from llamadeploy.files import short_hash
 from llamadeploy.ops.bundle.manifest import Manifest, damaged, problems
 from llamadeploy.profile import catalog
 from llamadeploy.profile.schema import Profile
@@ -50,6 +50,4 @@ def hides_builtin(name: str) -> bool:
 
 
 def _mark(body: bytes) -> bytes:
-    return (
-        b"# From `llamadeploy bundle load` (%s)\n" % hashlib.sha256(body).hexdigest()[:16].encode()
-    )
+    return b"# From `llamadeploy bundle load` (%s)\n" % short_hash(body).encode()

@@ -5,7 +5,8 @@ from contextlib import suppress
 
 from llamadeploy.deploy.choices import endpoint_for
 from llamadeploy.deploy.export import foresee, foresee_survey
-from llamadeploy.deploy.state import Deployment, State
+from llamadeploy.deploy.records import State
+from llamadeploy.deploy.state import Deployment
 from llamadeploy.errors import Failure
 from llamadeploy.host.facts import Host
 from llamadeploy.ops.doctor import containers, gpu, machine

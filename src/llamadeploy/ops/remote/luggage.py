@@ -9,6 +9,7 @@ from pathlib import Path
 
 from llamadeploy import files, paths
 from llamadeploy.errors import InvalidInput
+from llamadeploy.files import short_hash
 from llamadeploy.ops.remote.box.store import KEY_LENGTH
 from llamadeploy.ops.remote.box.wire import CHUNK, Item, Parcel
 from llamadeploy.report import SILENT, Reporter
@@ -75,7 +76,7 @@ class Luggage:
 
     def _add(self, items: Sequence[tuple[Item, Path | bytes]], *, stays: bool) -> Parcel:
         contents = repr([(item.name, item.sha256) for item, _ in items])
-        key = hashlib.sha256(contents.encode()).hexdigest()[:KEY_LENGTH]
+        key = short_hash(contents, KEY_LENGTH)
         self.sources |= {(key, item.name): source for item, source in items}
         self.parcels[key] = Parcel(key, [item for item, _ in items], stays and not self._for_a_look)
         return self.parcels[key]
@@ -83,7 +84,7 @@ class Luggage:
     def _item(self, path: Path, name: str, mode: int) -> Item:
         """A large file's hash is remembered, so that only a changed one is read again."""
         stat = path.stat()
-        place = hashlib.sha256(bytes(path.resolve())).hexdigest()[:32]
+        place = short_hash(bytes(path.resolve()), 32)
         note = paths.cache_dir() / "hashes" / place
         seen = f"{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns} "
         with suppress(OSError, ValueError):

@@ -1,6 +1,5 @@
 """This very llamadeploy, edits included, in the form that is sent to a box."""
 
-import hashlib
 import io
 import os
 import zipfile
@@ -11,6 +10,7 @@ from pathlib import Path
 
 import llamadeploy
 from llamadeploy import paths
+from llamadeploy.files import short_hash
 
 # What the wheel takes from the top of a checkout.
 _SHIPPED = ("profiles/**/*", "templates/**/*", "docker/*", "Dockerfile.*", "constraints.txt")
@@ -49,5 +49,5 @@ def this_program() -> Program:
     }
     needs = [each for each in metadata.requires("llamadeploy") or () if "extra ==" not in each]
     pins = shipped / "constraints.txt"
-    version = hashlib.sha256(repr(files).encode()).hexdigest()[:16]
+    version = short_hash(repr(files))
     return Program(version, files, needs, pins.read_text() if pins.exists() else "")

@@ -2,29 +2,31 @@
 
 from typing import Literal
 
+from llamadeploy.deploy.preflight import require_weights
 from llamadeploy.deploy.proof import Prover
+from llamadeploy.deploy.records import Release
 from llamadeploy.deploy.router.models import Models
 from llamadeploy.deploy.router.proof import ModelProver, release_of
-from llamadeploy.deploy.state import Deployment, Release
+from llamadeploy.deploy.state import Deployment
 from llamadeploy.diagnose.matcher import explain, recognise
 from llamadeploy.errors import Failure
 from llamadeploy.host import ports
 from llamadeploy.host.facts import Host
 from llamadeploy.ops.watchdog import router
+from llamadeploy.plan.memory.arguments import Arguments
 from llamadeploy.plan.plan import Plan
 from llamadeploy.plan.router import naming
 from llamadeploy.report import SILENT
 from llamadeploy.runtime.base import Instance
 from llamadeploy.server import activity
 from llamadeploy.server import log as server_log
+from llamadeploy.server.router import value_in
 from llamadeploy.settings import Settings
-from llamadeploy.weights.check import require_intact
 
 # `unprobed`: it is up and idle, but a probe would have cost a user's cached prompt, or its sleep.
 Condition = Literal["healthy", "unprobed", "busy", "loading", "asleep", "stopped"]
 
 _TELLING: tuple[Condition, ...] = ("busy", "loading", "healthy", "unprobed", "asleep")  # most first
-_DEFAULT_CACHE_RAM_MIB = 8192
 _A_RESTART_MAY_MEND = (
     "cpu-fallback", "cpu-only-build", "docker-not-running", "gpu-hidden", "gpu-lost", "vram-oom",
 )  # fmt: skip
@@ -117,8 +119,7 @@ def require_startable(deployment: Deployment, plan: Plan, host: Host) -> None:
     if plan.device.is_gpu and not host.gpus:
         message = f"The machine no longer shows {plan.device}."
         raise host.gpu_fault or Failure("gpu-lost", message, "Look in `sudo dmesg`, and reboot.")
-    for part in plan.parts:
-        require_intact(part.weights)
+    require_weights(plan)
     if plan.server.runtime == "native" and not deployment.holds_port(plan):
         ports.require_free(plan.endpoint.bind, plan.endpoint.port)
     # A trial, since the log tells of the last start, and the driver may have come good since.
@@ -174,9 +175,7 @@ def _probe(release: Release, settings: Settings, prover: Prover) -> Condition:
 
 def _prompts_are_safe(release: Release, tokens: int, spare_slot: bool) -> bool:
     """llama-server moves a displaced prompt to its cache in RAM, if there is room."""
-    flags = release.plan.flags
-    limits = [flags[n + 1] for n, flag in enumerate(flags[:-1]) if flag in ("--cache-ram", "-cram")]
-    limit = int(limits[-1]) if limits else _DEFAULT_CACHE_RAM_MIB
+    limit = int(value_in(release.plan.flags, "--cache-ram", "-cram") or Arguments.cache_ram)
     # With one KV cache for all slots, the default, any request displaces every idle prompt.
     unified = release.plan.shares_cache
     if not tokens or limit == -1 or (spare_slot and not (unified and limit)):

@@ -8,7 +8,8 @@ from pydantic import BaseModel
 
 from llamadeploy import process
 from llamadeploy.deploy.events import Action, Event, read_journal, write_journal
-from llamadeploy.deploy.state import Deployment, Release
+from llamadeploy.deploy.records import Release
+from llamadeploy.deploy.state import Deployment
 from llamadeploy.deploy.transaction import Transaction
 from llamadeploy.errors import Failure, as_failure
 from llamadeploy.host import sysfs

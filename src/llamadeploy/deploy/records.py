@@ -1,0 +1,63 @@
+"""What a deployment stores: what was proven, what came before it, and any switch under way."""
+
+from datetime import datetime
+
+from pydantic import Field
+
+from llamadeploy.plan.plan import Frozen, Plan
+from llamadeploy.server.probes import Answer
+from llamadeploy.settings import Choices
+
+_COLLAPSE = 4  # times slower than when it was proven
+
+
+class Proof(Frozen):
+    at: datetime
+    answers: tuple[Answer, ...]
+    tok_s: float | None  # embedding models generate nothing
+    gpu_weights_mib: float
+    llama_build: str
+    kv_mib_per_token: float | None = None
+    models: dict[str, "Proof"] = Field(default_factory=dict)  # a router's, each model's own
+
+    def collapse_from(self, earlier: "Proof") -> str | None:
+        """In words, if this one's speed has collapsed."""
+        if self.tok_s and earlier.tok_s and self.tok_s < earlier.tok_s / _COLLAPSE:
+            return f"It runs at {self.tok_s:.1f} tok/s, down from {earlier.tok_s:.1f}."
+        return None
+
+
+class Release(Frozen):
+    plan: Plan
+    proof: Proof  # from its start: the speed that later ones are held against
+    latest_proof: Proof
+    options: Choices  # from the command line, kept for the next `up` or `switch`
+
+
+class State(Frozen):
+    format: int = 1
+    current: Release | None = None
+    previous: Release | None = None
+    pending: Plan | None = None  # written before the old server is touched
+    stopped: bool = False
+    old_untouched: bool = False  # behind a gateway, it still runs beside the pending one
+    retiring: Plan | None = None  # replaced, but still finishing its requests
+
+    @property
+    def serving(self) -> Release | None:
+        """What should be running."""
+        return None if self.stopped else self.current
+
+    @property
+    def latest(self) -> Plan | None:
+        """The one whose server was started last."""
+        return self.pending or (self.current.plan if self.current else None)
+
+    def last(self, *, switch: bool) -> Release | None:
+        """Whose options the next one starts from. `down` ends them, except for a `switch`."""
+        return self.current if switch else self.serving
+
+    @property
+    def plans(self) -> list[Plan]:
+        proven = [release.plan for release in (self.current, self.previous) if release]
+        return proven + [plan for plan in (self.pending, self.retiring) if plan]
