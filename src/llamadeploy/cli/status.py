@@ -103,7 +103,7 @@ def show_status(found: "Status", as_json: bool, more: Sequence[tuple[str, str]] 
         "Uptime": None if found.uptime_s is None else str(timedelta(seconds=found.uptime_s)),
         "Requests": _requests(found),
         "Memory": _memory(found),
-        "Proven": f"{output.when(proof.at)}, {len(proof.answers)} answers{speed}",
+        "Proven": f"{output.when(proof.at)}, {len(proof.answers)} answer{'s' * (len(proof.answers) != 1)}{speed}",
         "API key": found.key_file and f"in {found.key_file}",
         "CA": found.ca_file and f"in {found.ca_file}",
         "Rollback": found.previous and f"to {found.previous}",

@@ -5,7 +5,7 @@ build-failed: The image or binary did not build.
 build-tools-missing: A build with no container lacks a compiler, CMake or git.
 deployment-busy: Another command holds the deployment's lock.
 docker-remote: DOCKER_HOST or Docker's context names another machine, which can't mount this one's weights.
-engine-error: Docker refused a request.
+engine-error: Docker refused a request, or was restarted in mid-switch.
 file-error: A file could not be read or written.
 internal-error: A bug in llamadeploy. LLAMADEPLOY_DEBUG=1 shows the traceback.
 interrupted: Ctrl-C or a signal ended the command.
@@ -25,7 +25,7 @@ server-stuck: The server's process survives SIGKILL.
 server-unreachable: Nothing answers at the server's address.
 speed-collapse: The server runs at under a quarter of its proven speed.
 start-timeout: The server was not ready in time.
-state-damaged: The deployment's saved state can't be read.
+state-damaged: A stored file of the deployment, such as its state or its keys, can't be used.
 state-too-new: A newer llamadeploy wrote the saved state.
 too-slow: The server is slower than the profile's `min_tok_s`.
 wrong-answer: The model failed one of the profile's probes.
