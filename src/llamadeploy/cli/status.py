@@ -89,6 +89,7 @@ def show_status(found: "Status", as_json: bool, more: Sequence[tuple[str, str]] 
         output.result(f"{starting} is starting." if starting else "Nothing is deployed.")
         return
     proof = found.proof
+    answers = f"{len(proof.answers)} answer{'s' * (len(proof.answers) != 1)}"
     speed = f" at {proof.tok_s:g} tok/s" if proof.tok_s else ""
     weights = f", holding {proof.gpu_weights_mib:.0f} MiB of weights"
     local = found.bind in (None, "127.0.0.1") or f"{found.bind}" in f"{found.url}"
@@ -103,7 +104,7 @@ def show_status(found: "Status", as_json: bool, more: Sequence[tuple[str, str]] 
         "Uptime": None if found.uptime_s is None else str(timedelta(seconds=found.uptime_s)),
         "Requests": _requests(found),
         "Memory": _memory(found),
-        "Proven": f"{output.when(proof.at)}, {len(proof.answers)} answer{'s' * (len(proof.answers) != 1)}{speed}",
+        "Proven": f"{output.when(proof.at)}, {answers}{speed}",
         "API key": found.key_file and f"in {found.key_file}",
         "CA": found.ca_file and f"in {found.ca_file}",
         "Rollback": found.previous and f"to {found.previous}",
