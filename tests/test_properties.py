@@ -27,9 +27,11 @@ from llamadeploy.errors import Failure, InvalidInput
 from llamadeploy.host import cpu, nvidia, sysfs
 from llamadeploy.host.facts import Host
 from llamadeploy.image import labels, targets
+from llamadeploy.image.recipe import BuildOptions, make_recipe
 from llamadeploy.ops.bench.chat import Chat
 from llamadeploy.ops.bench.servers import _base
 from llamadeploy.ops.bundle import manifest
+from llamadeploy.ops.provision import proxmox
 from llamadeploy.ops.provision.distro import read_distro
 from llamadeploy.ops.remote import hosts
 from llamadeploy.ops.remote.box.wire import Item, Kind, Lost, Order, Parcel, Terminal, Wire
@@ -40,7 +42,9 @@ from llamadeploy.plan.memory.model import Unknown
 from llamadeploy.plan.plan import Device
 from llamadeploy.profile.loader import load
 from llamadeploy.profile.schema import Profile
-from llamadeploy.server import log, router
+from llamadeploy.runtime import kubectl
+from llamadeploy.runtime.base import count_connections
+from llamadeploy.server import activity, log, router
 from llamadeploy.server.load import read_load
 from llamadeploy.settings import Settings, load_settings
 from llamadeploy.weights.source import HubSource, parse_source, shard_names
@@ -454,3 +458,48 @@ def test_any_manifest_is_read_or_refused(key, value):
         assert manifest.parse(json.dumps(bundle_of("a") | {key: value}).encode()).size == 1
     except Failure as failure:
         assert failure.cause in ("bundle-damaged", "bundle-too-new")
+
+
+@for_all(
+    st.lists(st.tuples(st.sampled_from([8080, 0x1F9, 80]), st.sampled_from(["01", "0A", "06"])))
+)
+def test_only_open_connections_to_the_port_are_counted(sockets):
+    rows = [f"{n}: 0100007F:{port:04X} 0:1F90 {state} 0" for n, (port, state) in enumerate(sockets)]
+    text = "\n".join(["sl local_address rem_address st", *rows])
+    assert count_connections(text, 8080) == sockets.count((8080, "01"))
+
+
+@for_all(st.lists(st.none() | st.integers(0, 300), max_size=4))
+def test_a_spare_slot_holds_nothing_worth_keeping(held):
+    used = [{} if n is None else {"id_task": 1, "n_prompt_tokens": n} for n in held]
+    slots = [{"id": n, "n_ctx": 4096, **slot} for n, slot in enumerate(used)]
+    spare = activity.spare_slot(slots)
+    assert activity.tokens_worth_keeping(slots) == sum(n for n in held if n and n >= 128)
+    assert all(n and n >= 128 for n in held) if spare is None else (held[spare] or 0) < 128
+
+
+@for_all(made_of('namespaces "a" not found', "Error from server (Forbidden)", "\n", "x" * 900))
+def test_whatever_kubectl_says_gets_a_cause_and_short_evidence(said):
+    failure = kubectl._failure("apply", said)
+    assert failure.cause in ("cluster-refused", "cluster-unreachable")
+    assert len(failure.evidence) <= 3 and all(0 < len(line) <= 400 for line in failure.evidence)
+
+
+@for_all(st.dictionaries(st.integers(0, 5), st.sampled_from(["nvidia0", "nvidiactl", "ttyUSB0"])))
+def test_a_proxmox_guest_gets_each_device_once_and_loses_none(tmp_path, passed):
+    machines.lay_out(tmp_path, {"dev/nvidia0": ""})
+    system = SimpleNamespace(path=lambda name: tmp_path / name[1:])
+    config = "".join(f"dev{n}: /dev/{node},gid=44\n" for n, node in passed.items())
+    words = list(proxmox._missing_settings(system, f"{config}features: nesting=1\n"))
+    assert not {f"--dev{n}" for n in passed} & set(words)
+    added = sorted(word.removeprefix("/dev/").partition(",")[0] for word in words[1::2])
+    wanted = {"nvidia0", "nvidiactl", "nvidia-uvm", "nvidia-uvm-tools"}
+    assert added == sorted(wanted - set(passed.values()))
+
+
+@for_all(made_of("12", ".", "4", "13", "0", *NUMBERS, most=3))
+def test_any_cuda_version_gives_a_recipe_or_is_refused(text):
+    with suppress(Failure):
+        options, target = BuildOptions(cuda=text), targets.named("sm_86")
+        recipe = make_recipe(target, options, Host(), in_container=True, for_this_host=False)
+        assert recipe.target.cuda_version.startswith(text or "12.4")

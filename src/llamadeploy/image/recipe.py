@@ -106,7 +106,7 @@ def find_nvcc() -> str | None:
 def _with_chosen_toolkit(target: Target, options: BuildOptions, in_container: bool) -> Target:
     base = options.base_image
     if options.cuda:
-        version = _version(r"^(\d+)(?:\.(\d+))?(?:\.\d+)?$", options.cuda)
+        version = _version(r"^([0-9]{1,3})(?:\.([0-9]{1,3}))?(?:\.\d+)?$", options.cuda)
         if not version:
             raise _usage(f"--cuda is `{options.cuda}`.", "Give a version, such as 12.8.")
     elif not in_container:
