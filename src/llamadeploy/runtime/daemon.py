@@ -92,8 +92,12 @@ class Daemon:
                 time.sleep(0.2)
 
     def _labelled(self) -> Iterator[tuple[psutil.Process, str]]:
+        label = os.fsencode(f"{OWNER_VARIABLE}={self._folder}")
         for pid in psutil.pids():
             with suppress(psutil.Error, OSError):
+                # A glance first: psutil's reading of every process would be a tenth of `status`.
+                if label not in Path(f"/proc/{pid}/environ").read_bytes():
+                    continue
                 candidate = psutil.Process(pid)
                 environment = candidate.environ()
                 if environment.get(OWNER_VARIABLE) == str(self._folder) and _PLAN in environment:
