@@ -722,7 +722,9 @@ def test_a_bundle_comes_up_on_an_empty_engine_with_no_network(cli, hub, box, mod
         assert not any(word in box.said for word in ("Hashing", "Pulling", "Downloading"))
         assert (status["running"], status["runtime"], status["profile"]) == (True, "docker", "smol")
         plan = box.state()["current"]["plan"]
-        assert plan["server"]["id"] == Engine().image(images.server_image()).id
+        # By its layers: Docker's two image stores give one image different ids.
+        layers = ["docker", "inspect", "--format", "{{.RootFS.Layers}}"]
+        assert there.run(*layers, plan["server"]["id"]) == run(*layers, images.server_image())
         assert plan["weights"][0]["commit"] == commit
         assert "Rome" in capital(there)
         assert box.json("plan", "smol")["fits"] is True

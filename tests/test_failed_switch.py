@@ -167,6 +167,17 @@ def test_a_server_whose_weights_are_gone_is_not_stopped_unawares(cli, site, mode
     assert "can't be restored" in cli("switch", site.text).stderr
 
 
+@native_only
+def test_the_oldest_build_names_gibberish_and_an_embedding_model(cli, site, models):
+    first = ["up", site.text, *site.options, "--server-bin", llama.b9222(), "--set"]
+    for model, cause in (
+        (models.scrambled, "gibberish-output"),
+        (models.minilm, "embedding-model"),
+    ):
+        assert cli.fails(*first, f"model={model}")["cause"] == cause
+        assert cli.json("diagnose")["cause"] == cause
+
+
 def test_a_required_gpu_fails_before_any_download(cli, hub):
     profile = cli.profile("needy", model="hf://owner/repo/model.gguf", gpu="required")
     assert cli.fails("up", profile)["cause"] == "no-gpu"

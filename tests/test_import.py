@@ -158,6 +158,7 @@ def test_container_paths_and_links_lead_to_this_machines_files(env, tmp_path, mo
     [
         ("MODEL=o/other", "set twice, first at"),
         ("CXT=1", "Did you mean `CTX`"),
+        ("CTX_SIZE=1", "Did you mean `CTX`"),
         ("ctx=1", "Did you mean `CTX`"),
         ("FLASH_ATTN=on", "Did you mean `FLASHATTN`"),
         ("PARALEL=1", "Did you mean `PARALLEL`"),
@@ -306,6 +307,7 @@ def test_a_docker_run_line(tmp_path, monkeypatch):
         ("LLAMA_ARG_HF_REPO=o/r:Q8_0 llama-server", {"model": "hf://o/r:Q8_0", "port": 8080}),
         ("llama-server -hf o/r -hff a/b.gguf", {"model": "hf://o/r/a/b.gguf"}),
         ("llama-server -m /m \\ -c 1k\n  -c 2k", {"context": 2048}),
+        ('exec llama-server -m "${1:-/m}" -c 1k "$@"', {"model": "/m", "context": 1024}),
         ("pkill llama-server; llama-server -m /m -ngl 0", {"gpu": "off"}),
         (
             "-m /m -cmoe -ot a=CPU -ot b=CPU",
@@ -334,6 +336,7 @@ def test_other_commands(text, expected):
         ("llama-server -m a —ctx-size 1", "typographic"),
         ("llama-server -m a -c", "lacks its value"),
         ("llama-server -m $NOT_SET_HERE/a", "$NOT_SET_HERE is not set"),
+        ('llama-server -m "$1"', "$1 is an argument of the script"),
         ("llama-server -m $(touch ran)", "runs none"),
         ("llama-server -m a; llama-server -m b", "second server"),
         ("llama-server -m a --chat-template-kwargs {a:1}", "not JSON"),

@@ -90,7 +90,7 @@ def test_status_shows_the_load_and_metrics_are_on(cli, site):
     assert any(line.startswith("Requests  0 in flight") for line in watch.stdout)
     assert any(line.startswith("Uptime") for line in watch.stdout)  # of the next round
     watch.send_signal(signal.SIGINT)
-    assert "Traceback" not in watch.communicate()[1]
+    assert (watch.communicate()[1], watch.returncode) == ("", 130)
 
 
 @native_only

@@ -62,6 +62,7 @@ nvmlSystemGetDriverVersion = lambda: "{DRIVER}"
 nvmlDeviceGetHandleByIndex = lambda index: index
 nvmlDeviceGetCudaComputeCapability = lambda handle: (9, 0)
 nvmlDeviceGetMemoryInfo = lambda handle: SimpleNamespace(total=80 << 30, free=79 << 30)
+nvmlDeviceGetMigMode = lambda handle: [0, 0]
 nvmlDeviceGetName = lambda handle: "NVIDIA H100 80GB HBM3"
 nvmlDeviceGetUUID = lambda handle: "GPU-0"
 nvmlDeviceGetMinorNumber = lambda handle: 0

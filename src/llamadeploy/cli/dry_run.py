@@ -20,9 +20,11 @@ def show_plan(plan: "Plan", as_json: bool, **more: object) -> None:
         output.json_result({**foreseen(plan), **more, "plan": plan.model_dump(mode="json")})
         return
     what = f"a {plan.profile}" if plan.models else plan.profile
+    endpoint = plan.endpoint
+    where = endpoint.url + ("" if endpoint.bind in endpoint.url else f" (on {endpoint.bind})")
     output.table(
         [
-            ("Would serve", f"{what} on {plan.device} at {plan.endpoint.url}"),
+            ("Would serve", f"{what} on {plan.device} at {where}"),
             *(("Would fetch", w.source) for w in plan.weights if not w.path.exists()),
             ("Would run", f"{plan.server.location} ({plan.server.runtime})"),
             ("With", shlex.join(plan.args)),

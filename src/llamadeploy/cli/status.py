@@ -4,13 +4,15 @@ import json
 import shlex
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
 
 from llamadeploy.cli import options, output
+from llamadeploy.errors import Interrupted
 
 if TYPE_CHECKING:
     from llamadeploy.deploy.status import Status
@@ -70,8 +72,9 @@ def logs(
         lines = logs_of(settle(settings, output.reporter), tail=tail, follow=follow, failed=failed)
     if as_json:
         output.json_result({"lines": list(lines)})
-    for line in lines:
-        output.result(line)
+    with _until_ctrl_c() if follow else nullcontext():
+        for line in lines:
+            output.result(line)
 
 
 def show_proven(found: "Status", as_json: bool) -> None:
@@ -121,6 +124,16 @@ def _once(look: Callable[[], _Found], show: Callable[[_Found, bool], None], as_j
     show(look(), as_json)
 
 
+@contextmanager
+def _until_ctrl_c() -> Iterator[None]:
+    """That is how these end, so it is not reported as an error."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        sys.exit(Interrupted.exit_code)
+
+
+@_until_ctrl_c()
 def _watch(look: Callable[[], _Found], show: Callable[[_Found, bool], None], as_json: bool) -> None:
     before = None
     while True:

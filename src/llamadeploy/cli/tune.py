@@ -66,7 +66,7 @@ def tune(
     if serving and not yes:
         question = f"{serving.plan.profile} will be stopped for up to {seconds:g} s. Go on?"
         if not output.confirm(question, default=True):
-            raise Interrupted
+            raise Interrupted("Nothing was changed.")
     outcome = tuner.tune(
         origin,
         settings,

@@ -1,21 +1,42 @@
 """Which of a deployment's logs to judge, and what it shows."""
 
+import re
 from itertools import chain
 
 from llamadeploy.deploy.state import Deployment
 from llamadeploy.deploy.status import logs_of
 from llamadeploy.diagnose.matcher import Diagnosis, diagnose
+from llamadeploy.errors import Failure
+
+_VERDICT = re.compile(r"llamadeploy: error \[([\w-]+)\]: (.*?) Fix: (.*)")
+
+
+def verdict_lines(failure: Failure | None) -> list[str]:
+    """For the end of a failed start's log, which by itself shows nothing of a wrong answer."""
+    if not failure:
+        return []
+    text = f"llamadeploy: error [{failure.cause}]: {failure.message} Fix: {failure.fix}"
+    return [" ".join(text.split())]
 
 
 def diagnosis_of(deployment: Deployment) -> tuple[str, Diagnosis]:
     state = deployment.read()
     plan = state.latest
     if not plan or _failed_start_comes_first(deployment):
-        return str(deployment.failed_log), diagnose(logs_of(deployment, failed=True), failed=True)
+        return str(deployment.failed_log), _of_failed_start(deployment)
     instance = deployment.instance_of(plan)
     dead = bool(state.serving and not state.pending and not (instance and instance.running))
     log = chain(logs_of(deployment), instance.last_words if dead and instance else ())
     return deployment.command("logs"), diagnose(log, on_cpu=not plan.device.is_gpu, failed=dead)
+
+
+def _of_failed_start(deployment: Deployment) -> Diagnosis:
+    lines = list(logs_of(deployment, failed=True))
+    verdict = _VERDICT.fullmatch(lines[-1]) if lines else None
+    found = diagnose(lines[:-1] if verdict else lines, failed=True)
+    if verdict and (found.cause == "unknown" or not found.certain):
+        return Diagnosis(verdict[1], verdict[2], verdict[3])
+    return found
 
 
 def _failed_start_comes_first(deployment: Deployment) -> bool:

@@ -92,6 +92,8 @@ def dry_run(
         loaded.profile, chosen.choices, settings, deployment, detect(), reporter, chosen.gateway
     )
     store.locate(loaded.profile.local_sources(), reporter)
+    if serving := deployment.read().serving:
+        reporter.step(f"Would replace {serving.plan.profile}, unless nothing differs")
     return foresee(loaded, found, deployment, reporter, look_around=True)
 
 

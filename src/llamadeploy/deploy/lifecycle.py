@@ -12,6 +12,7 @@ from llamadeploy.deploy.router.choose import switch_to
 from llamadeploy.deploy.state import Deployment
 from llamadeploy.deploy.status import Status, status_of
 from llamadeploy.deploy.transaction import Transaction
+from llamadeploy.deploy.whereabouts import option
 from llamadeploy.errors import Failure
 from llamadeploy.host.detect import detect
 from llamadeploy.plan.plan import LaneName, Plan, RuntimeName
@@ -55,7 +56,7 @@ def look_ahead(
             transaction.reporter.warn(lost)
     resolved = resolve(settings, profile, state.last(switch=switch), switch=switch)
     if resolved.kept and not switch:
-        kept = ", ".join(f"{key.replace('_', '-')} {v}" for key, v in resolved.kept.items())
+        kept = " ".join(_as_typed(key, value) for key, value in resolved.kept.items())
         transaction.reporter.step(f"Keeping this deployment's options until `down`: {kept}")
     host, reporter = transaction.host, transaction.reporter
     found = survey(
@@ -160,6 +161,13 @@ def open_transaction(settings: Settings, reporter: Reporter) -> Iterator[Transac
         transaction = Transaction(deployment, settings, detect(), reporter)
         transaction.recover()
         yield transaction
+
+
+def _as_typed(setting: str, value: object) -> str:
+    flag = option(setting)
+    if isinstance(value, bool):
+        return flag if value else f"--no-{flag[2:]}"
+    return " ".join(f"{flag} {each}" for each in (value if isinstance(value, tuple) else [value]))
 
 
 def _stop_unrecorded(deployment: Deployment) -> None:

@@ -8,6 +8,7 @@ from datetime import datetime, timezone
 from functools import partial
 
 from llamadeploy import files
+from llamadeploy.deploy.diagnosis import verdict_lines
 from llamadeploy.deploy.proof import Prover
 from llamadeploy.deploy.records import Proof
 from llamadeploy.deploy.router.models import Models
@@ -97,11 +98,11 @@ class Servers:
         if plan.endpoint.gateway:
             self.deployment.caddy.service(plan.server.runtime).stop()
 
-    def keep_log(self, plan: Plan) -> dict[str, object]:
+    def keep_log(self, plan: Plan, failure: Failure | None = None) -> dict[str, object]:
         """Returns what a report of the failure should add."""
         with suppress(Failure, OSError):
             if self.deployment.instance_of(plan):
-                lines = self.deployment.runtime_of(plan).log()
+                lines = [*self.deployment.runtime_of(plan).log(), *verdict_lines(failure)]
                 files.write_atomic(self.deployment.failed_log, "".join(f"{x}\n" for x in lines))
                 return {"log": str(self.deployment.failed_log)}
         return {}

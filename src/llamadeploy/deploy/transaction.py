@@ -240,7 +240,7 @@ class Transaction:
             try:
                 if (outage := watch.outage()) and not isinstance(failure, Interrupted):
                     failure = outage
-                failure.details |= self._undo(before)
+                failure.details |= self._undo(before, failure)
             except KeyboardInterrupt:
                 guard.take_over(self.deployment.name)
                 status = self.deployment.command("status")
@@ -251,12 +251,14 @@ class Transaction:
                 raise
             raise failure from error
 
-    def _undo(self, before: State, *, keep_log: bool = True) -> dict[str, object]:
+    def _undo(
+        self, before: State, failure: Failure | None = None, *, keep_log: bool = True
+    ) -> dict[str, object]:
         """Returns what a report of the failure should add. Only a second Ctrl-C escapes it."""
         state = self.deployment.read()
         if not (failed := state.pending):
             return {}
-        details = self.servers.keep_log(failed) if keep_log else {}
+        details = self.servers.keep_log(failed, failure) if keep_log else {}
         old = before.serving.plan if before.serving else None
         self.deployment.reserve.release()
         try:

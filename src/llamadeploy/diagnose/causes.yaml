@@ -337,6 +337,13 @@
   hints:
     - '(clip_init|clip_model_load).*key (not found: )?clip\.'
 
+- id: embedding-model
+  summary: This is an embedding model, and it was asked to generate text.
+  fix: "Set `embeddings: true` in its profile, and send it requests at /v1/embeddings."
+  example: the current context does not logits computation. skipping
+  signs:
+    - current context does not (support )?logits computation
+
 - id: model-unsupported
   summary: This build of llama.cpp does not know the model's architecture or format.
   fix: Use a newer one with --llama-ref, --image or --server-bin. For a retired format, take a newer GGUF.
@@ -349,7 +356,6 @@
     - type_\w+ removed, use
     - model is not supported by your version
     - don't support projector
-    - current context does not (support )?logits computation
     # The magic is GGUF's or one of its forerunners', so the file is whole.
     - 'magic.{0,40}(46554747|6767(6a74|6d6c|6d66)|tjgg|lmgg|fmgg)'
     - (unknown|unsupported) (architecture|model type|tokenizer|minicpmv version|vocab type|tensor type|ggml type)(:| ['"\\])

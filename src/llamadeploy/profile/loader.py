@@ -56,7 +56,7 @@ def load(spec: str, overrides: Sequence[str] = (), user_dirs: Sequence[Path] = (
     try:
         profile = Profile.model_validate(merged.values)
     except ValidationError as error:
-        hint = "docs/profiles.md and `llamadeploy profiles schema` describe every key."
+        hint = "docs/profile-keys.md and `llamadeploy profiles schema` describe every key."
         raise userfile.explain(error, Profile, merged, _CAUSE, hint) from error
     draft_file = Path(merged.place(("draft", "model")).rpartition(":")[0])
     optional: Role | None = "draft" if catalog.is_builtin(draft_file) else None

@@ -18,7 +18,7 @@ from llamadeploy.errors import Failure
 if TYPE_CHECKING:
     import httpx
 
-_SEE_LOG = "See its log: llamadeploy logs"
+_SEE_LOG = "See its log: `llamadeploy logs`, with --failed if it has been replaced."
 
 
 class Refused(Failure):

@@ -10,12 +10,13 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from llamadeploy.errors import Failure
 from llamadeploy.server import samples
-from llamadeploy.server.client import Client
+from llamadeploy.server.client import Client, Refused
 
 _CAPITALS = {"France": "Paris", "Japan": "Tokyo"}
 _COLOURS = {"red": (255, 0, 0), "blue": (0, 0, 255)}  # not white: a blind model guesses that
 ANSWER_TOKENS, THINKING_TOKENS, _SPEED_TOKENS = 64, 4096, 32
 GREEDY = {"temperature": 0, "cache_prompt": False}
+_CHECK_THE_MODEL = "Check the model file and the chat template, or try another quant or build."
 
 
 class Probe(BaseModel):
@@ -85,8 +86,7 @@ def prove_text(client: Client, context: int) -> list[Answer]:
             raise Failure(
                 "gibberish-output",
                 f"The model did not answer {question!r} with {capital}.",
-                "Check the model file and the chat template, or try another quant or build. "
-                "A base or non-English model needs `probes` of its own.",
+                f"{_CHECK_THE_MODEL} A base or non-English model needs `probes` of its own.",
                 [f"It said: {answer[:200]!r}"],
             )
         answers.append(Answer(question=question, answer=answer))
@@ -168,6 +168,17 @@ def chat_body(content: Any) -> dict[str, Any]:
     }
 
 
+def _first_choice(client: Client, body: dict[str, Any]) -> Any:
+    try:
+        return client.post("/v1/chat/completions", body)["choices"][0]
+    except Refused as refused:
+        # Older builds give an error in place of an answer that is not even UTF-8.
+        if not any("Failed to parse input" in line for line in refused.evidence):
+            raise
+        message = "The model's answer is so garbled that the server could not parse it."
+        raise Failure("gibberish-output", message, _CHECK_THE_MODEL, refused.evidence) from refused
+
+
 def _chat(client: Client, prompt: str, image: bytes | None = None) -> str:
     """The final answer, without any thinking."""
     content: Any = prompt
@@ -177,7 +188,7 @@ def _chat(client: Client, prompt: str, image: bytes | None = None) -> str:
     body = chat_body(content)
     # Some models think regardless. Only they get the long budget, so that garbage fails fast.
     for budget in (ANSWER_TOKENS, THINKING_TOKENS):
-        choice = client.post("/v1/chat/completions", {**body, "max_tokens": budget})["choices"][0]
+        choice = _first_choice(client, {**body, "max_tokens": budget})
         thought, _, answer = (choice["message"].get("content") or "").rpartition("</think>")
         if "<think>" in answer:
             thought, answer = answer, ""

@@ -97,7 +97,7 @@ def _restoring(plan: Plan, name: str, transaction: Transaction) -> Iterator[Mode
     except Crowded:
         raise
     except Failure as failure:
-        failure.details |= transaction.servers.keep_log(plan)
+        failure.details |= transaction.servers.keep_log(plan, failure)
         others = [other for other in before if other != name]
         try:
             if name not in before:

@@ -98,6 +98,7 @@ def _no_engine(problem: Failure, needed: bool) -> Check:
     check.fix = f"Run `llamadeploy provision`. Or by hand: {check.fix}"
     if not needed:
         check.status, check.detail = "warn", f"{check.detail} Servers run natively."
+        check.fix = "If you want containers, run `llamadeploy provision`."
     return check
 
 

@@ -11,6 +11,8 @@ from llamadeploy.plan.memory.placement import after_fit, floor, place_experts, p
 from llamadeploy.plan.plan import Footprint
 from llamadeploy.profile.schema import Profile
 
+FIT_MARGIN = "margin of --fit"
+
 
 @dataclass(frozen=True)
 class Assessment:
@@ -77,7 +79,7 @@ def _estimate(
     # llama.cpp would leave the GPU unused, which `up` does not accept. Show what that lacks.
     found = estimate(models, replace(arguments, gpu_layers=1), capacity.cards)
     margin = Counter(dict.fromkeys(range(len(capacity.cards)), arguments.fit_target * MIB))
-    return replace(found, parts={**found.parts, "margin of --fit": margin})
+    return replace(found, parts={**found.parts, FIT_MARGIN: margin})
 
 
 def _by_us(

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from llamadeploy.plan.memory.advice import Suggestion
-from llamadeploy.plan.memory.assess import Assessment
+from llamadeploy.plan.memory.assess import FIT_MARGIN, Assessment
 
 
 def shortfall(assessment: Assessment) -> str:
@@ -11,6 +11,11 @@ def shortfall(assessment: Assessment) -> str:
     pool = assessment.short[0]
     what = f"on {pool.name}" if pool.on_gpu else f"of {pool.name}"
     text = f"It needs about {pool.needed_mib:,} MiB {what}, and {pool.free_mib:,} MiB is free."
+    if pool.on_gpu and FIT_MARGIN in assessment.estimate.parts:
+        margin = assessment.arguments.fit_target
+        text += (
+            f" That counts {margin:,} MiB that llama.cpp keeps free while `gpu_layers` is unset."
+        )
     if pool.verdict == "over" and pool.droppable_mib:
         text += " Short of RAM, it reads its weights from disk as it runs, or is killed."
     return text

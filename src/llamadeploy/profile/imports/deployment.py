@@ -117,9 +117,10 @@ def _keys(path: Path, out: Imported) -> dict[str, Given]:
 def _misspelt(key: str) -> str | None:
     """Stricter than a suggestion, since DB_HOST and CACHE_DIR are no slips."""
     word = key.upper().replace("-", "_")
+    setting = spellings.TAKES_VALUE.get(word)  # by llama.cpp's own name, such as CTX_SIZE
     for known in KEYS:
         swapped = sorted(word.replace("_", "")) == sorted(known.replace("_", ""))
-        if swapped:
+        if swapped or (known in _PLAIN and _PLAIN[known][0] == setting):
             return known
     one_letter = [k for k in KEYS if len(k) == len(word) and sum(map(str.__ne__, k, word)) == 1]
     return next(iter(one_letter + get_close_matches(word, KEYS, n=1, cutoff=0.8)), None)
@@ -186,13 +187,13 @@ def _switches(keys: dict[str, Given], invocation: Invocation, whole: Given) -> N
     out = invocation.out
     for setting, value in _ALWAYS.items():
         invocation.set(setting, whole.but(value))
-    out.note(whole, "Its launchers always add --jinja, --fit off, --mlock and preserve_thinking.")
+    out.note(whole, "As in noxgle/llama: --jinja, --fit off, --mlock, no preserve_thinking.")
     mmap = keys.get("MMAP_FLAG", whole.but("off"))
     mmap = mmap.but({"--no-mmap": "off", "--mmap": "on"}.get(mmap.text, mmap.text))
     if mmap.truth is None:
         raise mmap.refuse(f"{mmap.text!r:.80} should be --no-mmap or --mmap", "Correct it.")
     if mmap.truth:
-        out.warn(mmap, "This now takes effect. The launchers passed --no-mmap whatever it said.")
+        out.warn(mmap, "This now takes effect. noxgle/llama passed --no-mmap whatever it said.")
     invocation.set("mmap", mmap)
     if no_host := keys.get("NO_HOST"):
         invocation.set("no_host", no_host.but("on") if no_host.text == "--no-host" else no_host)
@@ -214,9 +215,10 @@ def _defaults(keys: dict[str, Given], invocation: Invocation, whole: Given) -> N
             used.append(f"{key}={default}")
     used += [] if "GGML_CUDA_GRAPH_OPT" in keys else ["GGML_CUDA_GRAPH_OPT=1"]
     if used:
-        invocation.out.note(whole, f"Unset, so as its launchers have them: {' '.join(used)}")
-    if "THREADS" not in keys or "THREADS_BATCH" not in keys:
-        invocation.out.note(whole, "An unset count of threads follows the cores, and is not 6.")
+        invocation.out.note(whole, f"Unset, so noxgle/llama's defaults hold: {' '.join(used)}")
+    for key, follows in (("THREADS", "the cores"), ("THREADS_BATCH", "THREADS")):
+        if key not in keys:
+            invocation.out.note(whole, f"{key} follows {follows}, where noxgle/llama has 6.")
     if "HOST" not in keys:
         text = "With no HOST, only this machine is served. For others too, set HOST=0.0.0.0."
         invocation.out.warn(whole, text)

@@ -49,7 +49,10 @@ def read(path: Path) -> EnvFile:
         if binding.key is None and not binding.error:
             continue
         if binding.value is None or not re.fullmatch(r"[\w.-]+", binding.key or ""):
-            fix = "Close any quote, start a comment with #, and leave out shell commands."
+            fix = (
+                "Close any quote, and start a comment with #. For a script, run "
+                "`llamadeploy profiles import --command - < FILE`."
+            )
             raise given.refuse("not a KEY=value line", fix)
         literal = source.partition("=")[2].lstrip().startswith("'")
         found.assignments.append((binding.key or "", given if literal else found.expanded(given)))

@@ -73,9 +73,11 @@ class Invocation:
         while left:
             word = left.popleft()
             if not _is_flag(word):
+                if word.problem:
+                    raise word.refuse(word.problem, "Write its words in its place, or remove it.")
                 fix = "Put a value that holds spaces in quotes, and start a flag with - or --."
                 # Not quoted, as it may be a secret.
-                raise word.refuse(word.problem or f"a word after {flag} belongs to no flag", fix)
+                raise word.refuse(f"a word after {flag} belongs to no flag", fix)
             flag, equals, attached = word.text.partition("=")
             flag = flag.replace("_", "-")  # as llama.cpp reads it
             origin = word.but(attached).named(flag)

@@ -14,11 +14,13 @@ from llamadeploy.profile.imports.imported import Given, Imported
 
 ASSIGNMENT = re.compile(rf"({variables.NAME})=(.*)", re.DOTALL)
 _SUBSTITUTION = r"\$\((?:[^()]|\([^()]*\))*\)|`[^`]*`"
+_REFERENCE = rf"{variables.REFERENCE}|\$[0-9@*]"  # a script's arguments too
 _PIECE = re.compile(
-    rf"""'[^']*'|"(?:\\.|[^"\\])*"|\\.|{_SUBSTITUTION}|{variables.REFERENCE}|[^\s'"\\`;&|<>]""",
+    rf"""'[^']*'|"(?:\\.|[^"\\])*"|\\.|{_SUBSTITUTION}|{_REFERENCE}|[^\s'"\\`;&|<>]""",
     re.DOTALL,
 )
-_IN_QUOTES = re.compile(rf"""\\[\\"$`\n]|{_SUBSTITUTION}|{variables.REFERENCE}""")
+_IN_QUOTES = re.compile(rf"""\\[\\"$`\n]|{_SUBSTITUTION}|{_REFERENCE}""")
+_PASSED_ON = re.compile(r"""("?)\$([@*]|\{[@*]\})\1(?![^\s;&|])""")
 # A paste may add spaces after a backslash, join the lines, or lose the backslash before a flag.
 _GAP = re.compile(r"[^\S\n]+|\\[^\S\n]*\n|\\(?=\s|\Z)|#[^\n]*|\n\s*(?=-)")
 _END = re.compile(r"[\n;|]|&(?!>)")
@@ -45,6 +47,9 @@ class Shell:
                 at = found.end()
             elif found := _REDIRECTION.match(text, at):
                 self._out.note(here, "A redirection is left out. `llamadeploy logs` has the log.")
+                at = found.end()
+            elif found := _PASSED_ON.match(text, at):
+                self._out.note(here, "The script's own arguments are left out; `up` has --set.")
                 at = found.end()
             elif found := _END.match(text, at):
                 yield from [words] if words else []
@@ -85,6 +90,8 @@ class Shell:
             if command not in known:
                 raise variables.Unexpandable("it holds a command, and llamadeploy runs none")
             return known[command]
+        if re.fullmatch(r"\$[0-9@*]", piece):
+            raise variables.Unexpandable(f"{piece} is an argument of the script, and not known")
         return variables.expand(piece, self.lookup)
 
     def lookup(self, name: str) -> str | None:

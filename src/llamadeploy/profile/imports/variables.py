@@ -8,7 +8,7 @@ Lookup = Callable[[str], str | None]
 NAME = r"[A-Za-z_][A-Za-z0-9_]*"
 # One level of nesting, as in ${A:-${B}}.
 REFERENCE = rf"\$(?:{NAME}|\{{(?:[^{{}}]|\{{[^{{}}]*\}})*\}})"
-_PARTS = re.compile(rf"({NAME})(?:(:?)([-+?])(.*))?", re.DOTALL)
+_PARTS = re.compile(rf"({NAME}|[0-9])(?:(:?)([-+?])(.*))?", re.DOTALL)
 
 
 class Unexpandable(Exception):
