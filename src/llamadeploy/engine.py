@@ -131,10 +131,11 @@ class Engine:
             if not reply.ok:
                 raise _refused(reply.text.strip())
             found = reply.json()
+        whole = self.image(name) if arch else None  # the engine finds nothing by one arch's id
         config = found["Config"] or {}
         return Image(
             name=name,
-            id=found["Id"],
+            id=whole.id if whole else found["Id"],
             architecture=found["Architecture"],
             labels=config.get("Labels") or {},
             env=dict(entry.partition("=")[::2] for entry in config.get("Env") or ()),
