@@ -11,9 +11,11 @@ from typing import Any
 
 import yaml
 
+from llamadeploy import userfile
 from llamadeploy.errors import InvalidInput
 from llamadeploy.userfile import Document, Key, Unquoted, read_text
 
+MAX_BYTES = userfile.MAX_BYTES
 # All three count what aliases expand to.
 MAX_VALUES = 10_000
 MAX_DEPTH = 20
