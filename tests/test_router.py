@@ -118,7 +118,9 @@ def test_each_model_is_proven_and_a_switch_loads_one(cli, site, pair, models):
     assert http(site.url, "/apply-template", chat).json()["prompt"] == AWKWARD["note"]
 
     router = router_pid(site)
-    again = cli.json("switch", "embed")["proof"]["models"]
+    curl = cli("switch", "embed").stdout.splitlines()[-1]
+    assert '"embedding":[' in run("sh", "-c", curl)
+    again = cli.json("status")["proof"]["models"]
     assert again["embed"]["at"] > proof["models"]["embed"]["at"]
     assert again["text-1b"] == proof["models"]["text-1b"]
     assert states(site.url) == {"text-1b": "unloaded", "embed": "loaded"}

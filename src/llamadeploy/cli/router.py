@@ -116,11 +116,10 @@ def switch_model(
     known = {name for model in plan.models for name in (model.name, model.profile, *model.aliases)}
     is_file = names_a_file(spec) and spec not in known
     wanted = options.load_profile(spec, None, settings) if is_file else spec
-    if not dry_run:
-        show_proven(lifecycle.switch(wanted, settings, output.reporter), as_json)
-        return True
     model = choose.model_for(wanted, plan, deployment)
-    if as_json:
+    if not dry_run:
+        show_proven(lifecycle.switch(wanted, settings, output.reporter), as_json, model)
+    elif as_json:
         output.json_result(foreseen(plan) | {"device": model.device.kind, "model": model.name})
     else:
         output.result(f"Would load {model.name} in the {plan.profile}, and prove it.")

@@ -16,6 +16,7 @@ from llamadeploy.errors import Interrupted
 
 if TYPE_CHECKING:
     from llamadeploy.deploy.status import Status
+    from llamadeploy.plan.plan import RoutedModel
 
 app = typer.Typer()
 
@@ -77,10 +78,10 @@ def logs(
             output.result(line)
 
 
-def show_proven(found: "Status", as_json: bool) -> None:
+def show_proven(found: "Status", as_json: bool, model: "RoutedModel | None" = None) -> None:
     show_status(found, as_json)
     if not as_json:
-        output.result(f"\n{curl_line(found)}")
+        output.result(f"\n{curl_line(found, model)}")
 
 
 def show_status(found: "Status", as_json: bool, more: Sequence[tuple[str, str]] = ()) -> None:
@@ -164,15 +165,16 @@ def _memory(found: "Status") -> str | None:
     return f"{memory.ram_mib} MiB of RAM{on_gpu}"
 
 
-def curl_line(found: "Status") -> str:
+def curl_line(found: "Status", model: "RoutedModel | None" = None) -> str:
+    """On a router it asks `model`, or else the first."""
+    name = model.name if model else next(iter(found.models), None)
+    embeddings = model.expectations.embeddings if model else found.embeddings
     chat = {"messages": [{"role": "user", "content": "What is the capital of France?"}]}
-    path, body = (
-        ("embeddings", {"input": "Hello"}) if found.embeddings else ("chat/completions", chat)
-    )
-    model = {"model": found.models[0]} if found.models else {}
+    path, body = ("embeddings", {"input": "Hello"}) if embeddings else ("chat/completions", chat)
+    named = {"model": name} if name else {}
     words = ["curl", shlex.quote(f"{found.url}/v1/{path}"), "-H 'Content-Type: application/json'"]
     if found.ca_file:
         words.append(f"--cacert {shlex.quote(str(found.ca_file))}")
     if found.key_file:
         words.append(f'-H "Authorization: Bearer $(head -n1 {shlex.quote(str(found.key_file))})"')
-    return " ".join([*words, "-d", shlex.quote(json.dumps({**model, **body}))])
+    return " ".join([*words, "-d", shlex.quote(json.dumps({**named, **body}))])
