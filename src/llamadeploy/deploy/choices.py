@@ -8,6 +8,7 @@ from llamadeploy.deploy.state import Deployment
 from llamadeploy.errors import InvalidInput
 from llamadeploy.plan.plan import Endpoint, Gateway
 from llamadeploy.profile.schema import Profile
+from llamadeploy.report import Reporter
 from llamadeploy.settings import DEFAULT_PORT, LOOPBACK, Choices, Settings
 
 # Giving the first withdraws the others, where they come from a weaker source.
@@ -72,6 +73,16 @@ def resolve(
             each["gateway"] = True
     kept = {k: v for k, v in earlier.items() if k not in given and choices.get(k) == v}
     return Resolved(Choices(**choices), Choices(**options), kept, gateway)
+
+
+def say_if_address_stays(
+    profile: Profile, settings: Settings, endpoint: Endpoint, reporter: Reporter
+) -> None:
+    """For a switch, which the profile's own address does not move."""
+    wanted = profile.model_dump(include={"bind", "port"} - settings.explicit, exclude_none=True)
+    keys = [f"`{key}: {value}`" for key, value in wanted.items() if value != getattr(endpoint, key)]
+    if keys:
+        reporter.step(f"A switch keeps the address, in spite of the profile's {' and '.join(keys)}")
 
 
 def endpoint_for(

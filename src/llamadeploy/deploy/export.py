@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from llamadeploy.deploy import device as devices
 from llamadeploy.deploy import fitting, preflight
-from llamadeploy.deploy.choices import endpoint_for, resolve
+from llamadeploy.deploy.choices import endpoint_for, resolve, say_if_address_stays
 from llamadeploy.deploy.prepare import Survey, survey
 from llamadeploy.deploy.state import Deployment
 from llamadeploy.deploy.supplier import Supplier
@@ -91,6 +91,8 @@ def dry_run(
     found = survey(
         loaded.profile, chosen.choices, settings, deployment, detect(), reporter, chosen.gateway
     )
+    if switch and last:
+        say_if_address_stays(loaded.profile, settings, found.endpoint, reporter)
     store.locate(loaded.profile.local_sources(), reporter)
     if serving := deployment.read().serving:
         reporter.step(f"Would replace {serving.plan.profile}, unless nothing differs")

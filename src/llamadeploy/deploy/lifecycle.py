@@ -5,7 +5,7 @@ from contextlib import contextmanager, suppress
 from typing import get_args
 
 from llamadeploy.deploy import boot
-from llamadeploy.deploy.choices import ADDRESS, Resolved, resolve
+from llamadeploy.deploy.choices import ADDRESS, Resolved, resolve, say_if_address_stays
 from llamadeploy.deploy.preflight import require_weights
 from llamadeploy.deploy.prepare import Survey, prepare, require_port, survey
 from llamadeploy.deploy.router.choose import switch_to
@@ -62,6 +62,8 @@ def look_ahead(
     found = survey(
         profile, resolved.choices, settings, deployment, host, reporter, resolved.gateway
     )
+    if switch and state.current:
+        say_if_address_stays(profile, settings, found.endpoint, reporter)
     return resolved, found
 
 

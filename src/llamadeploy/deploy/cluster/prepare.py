@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from math import ceil
 
 from llamadeploy.deploy import fitting
+from llamadeploy.deploy.choices import say_if_address_stays
 from llamadeploy.deploy.cluster import downloads, nodes
 from llamadeploy.deploy.cluster.choices import Resolved, resolve
 from llamadeploy.deploy.cluster.state import Home, Spec, Trial
@@ -98,6 +99,8 @@ def draft(
         slots_dir=home.deployment.slots_dir,
         may_lock_memory=False,
     )
+    if switch and last:
+        say_if_address_stays(profile, settings, site.endpoint, reporter)
 
     def spell(flags: dialect.Dialect) -> Plan:
         placed = fitting.at_floor(profile, site.device)
