@@ -75,15 +75,7 @@ def _ours_of_up(cli, *args):
 
 def commands(stage):
     cli, ramalama = stage.cli("ours"), RamaLama(stage)
-    cli(
-        "up",
-        cli.profile(
-            "smollm",
-            model=smollm(),
-        ),
-        *_SHORT_PROBES,
-        *on_cpu(),
-    )
+    cli("up", cli.profile("smollm", model=smollm()), *_SHORT_PROBES, *on_cpu())
     for ours, theirs, method in (
         ("--help", "--help", "Wall time."),
         ("status", "list", "Wall time; ours with a native server running, theirs with no models."),

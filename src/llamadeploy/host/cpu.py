@@ -27,9 +27,8 @@ def cpu_flags(root: Path) -> frozenset[str]:
 def _quotas(root: Path) -> Iterator[float]:
     """The quota, in cores, of our cgroup and of each one above it."""
     mount = root / "sys/fs/cgroup"
-    for controllers, name in re.findall(
-        r"(?m)^\d+:([^:\n]*):(.*)", read(root / "proc/self/cgroup")
-    ):
+    groups = read(root / "proc/self/cgroup")
+    for controllers, name in re.findall(r"(?m)^\d+:([^:\n]*):(.*)", groups):
         group = Path(name.lstrip("/"))
         for folder in (group, *group.parents):
             if not controllers:

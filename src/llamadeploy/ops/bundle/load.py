@@ -119,10 +119,8 @@ def _missing(manifest: Manifest, *, needs_image: bool, needs_caddy: bool) -> dic
 
 def _require_room(wanted: dict[Path, File], facts: ImageFacts | None, engine: Engine) -> None:
     needs = [(path, file.size) for path, file in wanted.items()]
-    if facts:
-        needs.append(
-            (engine.image_folder, 2 * facts.size)
-        )  # it copies the archive, and unpacks that
+    if facts:  # the engine copies the archive, and unpacks that
+        needs.append((engine.image_folder, 2 * facts.size))
     require_room(needs, "Free some space; `llamadeploy prune` may help. HF_HOME moves Hub files.")
 
 
