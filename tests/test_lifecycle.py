@@ -104,7 +104,7 @@ def test_another_bind_gets_a_key_that_stays_secret_and_outlives_a_switch(cli, si
     saved = httpx.post(f"{site.url}/slots/0?action=save", json={"filename": "a"}, headers=bearer)
     assert saved.is_success and (cli.deployment / "slots" / "a").exists()
 
-    cli("switch", site.text, "--set", "alias=other", "--set", "bind=127.0.0.1")
+    cli.json("switch", site.text, "--set", "alias=other", "--set", "bind=127.0.0.1")
     assert "keeps the address, in spite of the profile's `bind: 127.0.0.1`\n" in cli.said
     assert "Rome" in ask(site.url, **bearer)
     kept = [p.read_text() for p in cli.deployment.iterdir() if p.is_file() and p != key_file]
