@@ -8,7 +8,7 @@ from llamadeploy.errors import InvalidInput
 from llamadeploy.profile.imports import envfile, mounts, spellings
 from llamadeploy.profile.imports.imported import CAUSE, Given, Imported
 from llamadeploy.profile.imports.invocation import Invocation
-from llamadeploy.profile.imports.translate import translate
+from llamadeploy.profile.imports.translate import refuse_router, translate
 
 # Each key's setting, and the value that the launchers give it when it is unset or empty.
 _PLAIN: dict[str, tuple[str, str | None]] = {
@@ -98,8 +98,7 @@ def _keys(path: Path, out: Imported) -> dict[str, Given]:
                 raise given.refuse("its value runs over several lines", "Close the quote.")
             keys[key] = given.but(given.value.strip())
         elif key == "MODELS_PRESET" and given.text:
-            fix = "Make a profile for each model, and run `llamadeploy router PROFILE...`."
-            raise given.refuse("this starts a router, which is not one profile", fix)
+            raise refuse_router(given)
         elif key in _ELSEWHERE:
             out.warn(given, f"Left out. {_ELSEWHERE[key]}")
         elif key in file.referred_to:

@@ -88,7 +88,7 @@ class Shell:
             command = piece.strip("$()` ")
             known = {"pwd": str(self.folder), "nproc": str(len(os.sched_getaffinity(0)))}
             if command not in known:
-                raise variables.Unexpandable("it holds a command, and llamadeploy runs none")
+                raise variables.Unexpandable(variables.HOLDS_A_COMMAND)
             return known[command]
         if re.fullmatch(r"\$[0-9@*]", piece):
             raise variables.Unexpandable(f"{piece} is an argument of the script, and not known")

@@ -3,6 +3,7 @@
 import ipaddress
 import json
 
+from llamadeploy.errors import InvalidInput
 from llamadeploy.profile.imports import sources
 from llamadeploy.profile.imports.imported import Given, Imported
 from llamadeploy.profile.imports.invocation import Invocation
@@ -35,8 +36,7 @@ _DRAFT_NUMBERS = ("n_max", "n_min", "p_min", "gpu_layers")
 def translate(invocation: Invocation) -> Imported:
     out, settings = invocation.out, invocation.settings
     if router := settings.get("router"):
-        fix = "Make a profile for each model, and run `llamadeploy router PROFILE...`."
-        raise router.refuse("this starts a router, which is not one profile", fix)
+        raise refuse_router(router)
     # Each takes its settings away; those that are left are the keys of the same name.
     for step in (_model, _draft, _device, _experts, _load_mode, _template, _managed):
         step(invocation)
@@ -57,6 +57,11 @@ def translate(invocation: Invocation) -> Imported:
             "file; `up --no-auth` leaves the server open.",
         )
     return out
+
+
+def refuse_router(given: Given) -> InvalidInput:
+    fix = "Make a profile for each model, and run `llamadeploy router PROFILE...`."
+    return given.refuse("this starts a router, which is not one profile", fix)
 
 
 def _plain(key: str, given: Given) -> object:

@@ -8,6 +8,7 @@ Lookup = Callable[[str], str | None]
 NAME = r"[A-Za-z_][A-Za-z0-9_]*"
 # One level of nesting, as in ${A:-${B}}.
 REFERENCE = rf"\$(?:{NAME}|\{{(?:[^{{}}]|\{{[^{{}}]*\}})*\}})"
+HOLDS_A_COMMAND = "it holds a command, and llamadeploy runs none"
 _PARTS = re.compile(rf"({NAME}|[0-9])(?:(:?)([-+?])(.*))?", re.DOTALL)
 
 
@@ -23,7 +24,7 @@ def _value(reference: str, lookup: Lookup) -> str:
     if reference == "$$":
         return "$"
     if reference in ("$(", "`"):
-        raise Unexpandable("it holds a command, and llamadeploy runs none")
+        raise Unexpandable(HOLDS_A_COMMAND)
     parts = _PARTS.fullmatch(reference[2:-1] if reference[1] == "{" else reference[1:])
     if not parts:
         raise Unexpandable("only $NAME, ${NAME} and ${NAME:-default} can be expanded")
