@@ -22,6 +22,8 @@ from llamadeploy.settings import Settings
 _POLL_SECONDS = 0.05
 _SETTLE_SECONDS = 0.5  # for the router to notice what its child did, and to pass its last words on
 _STOP_SECONDS = 30  # the router kills a child after 10
+_EVICT_SECONDS = 15  # so it has made room by then, unless it has several to stop
+_IN_ITS_TURN = "Any request for it loads it in its turn."
 
 
 class Crowded(Failure):
@@ -29,7 +31,7 @@ class Crowded(Failure):
 
 
 class PushedOut(Crowded):
-    """It loaded, and at once had to make way for a client's request."""
+    """A client's request took its room, just before it loaded or just after."""
 
 
 @dataclass(frozen=True)
@@ -157,7 +159,7 @@ class Models:
         while True:
             try:
                 if self._make_room():
-                    self._client.post("/models/load", {"model": name})
+                    self._post_load(name)
                     return
             except Refused as refusal:  # a client got there first, or took the room
                 if self.states()[name].running:
@@ -170,6 +172,26 @@ class Models:
                 )
                 raise Crowded("router-busy", "Clients keep the loaded models busy.", fix)
             time.sleep(_POLL_SECONDS)
+
+    def _post_load(self, name: str) -> None:
+        """The router answers once it has seen another model unloaded.
+
+        If a client has that one loaded again at once, it may miss the moment, and never answer.
+        """
+        before = self.states()
+        deadline = time.monotonic() + self._settings.start_timeout
+        try:
+            self._client.post("/models/load", {"model": name}, _EVICT_SECONDS)
+        except Failure as failure:
+            if failure.cause != "server-hung":
+                raise
+            while (now := self.states())[name] == before[name]:
+                if any(s.running and s.port != before[s.name].port for s in now.values()):
+                    message = "A client's request for another model took the room made for it."
+                    raise PushedOut("router-busy", message, _IN_ITS_TURN) from failure
+                if time.monotonic() > deadline:
+                    raise
+                time.sleep(_POLL_SECONDS)
 
     def _make_room(self) -> bool:
         """With all idle, the router picks the least used. Some builds would pick a busy one too."""
@@ -186,7 +208,7 @@ class Models:
         while (state := self.states()[name]).value not in ("loaded", "sleeping"):
             if state.value == "unloaded":
                 message = "A client's request for another model pushed it out again."
-                raise PushedOut("router-busy", message, "Any request for it loads it in its turn.")
+                raise PushedOut("router-busy", message, _IN_ITS_TURN)
             if state.value == "failed" or time.monotonic() > next_look:  # listing processes is slow
                 next_look = time.monotonic() + 1
                 if self.is_dead(state):
