@@ -14,6 +14,7 @@ from llamadeploy.image import conda
 from llamadeploy.report import SILENT
 from rig import ROOT, cached, run
 
+SOURCE_REF, SOURCE_COMMIT = "b12651", "f5e6915c2"  # what source() holds
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct", "12fd25f77366fa6b3b4b768ec3050bf629380bac"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct", "main"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2", "main"
@@ -32,9 +33,10 @@ def source(folder):
     (folder / ".git").unlink()  # a submodule's pointer to nowhere
 
 
-@cached("november")
+@cached(SOURCE_REF)
 def _november(folder):
-    env = {**os.environ, "CPU_CODE": "native", "CUDA_ARCH": ""}
+    version = {"LLAMA_REF": SOURCE_REF, "LLAMA_BUILD_COMMIT": SOURCE_COMMIT}
+    env = {**os.environ, **version, "CPU_CODE": "native", "CUDA_ARCH": ""}
     run("sh", ROOT / "docker" / "compile.sh", source(), folder / "bin", env=env)
 
 
