@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import shutil
 import subprocess
 import time
 from collections.abc import Iterator
@@ -25,6 +27,8 @@ if TYPE_CHECKING:
     import docker
 
 _SYSTEM_CONTAINERD = "/run/containerd/containerd.sock"
+_SNAP_PROGRAMS = ("/snap/bin/", "/var/lib/snapd/snap/bin/")
+_DESKTOP_SOCKET = "/.docker/desktop/docker.sock"  # on Linux; in WSL2 it has the usual one
 _NAMES_PLATFORMS = "1.49"  # the API's version
 
 
@@ -77,6 +81,21 @@ class Engine:
     def rootless(self) -> bool:
         return any("rootless" in option for option in self.info.get("SecurityOptions") or ())
 
+    @property
+    def version(self) -> tuple[int, ...]:
+        return tuple(map(int, re.findall(r"\d+", self.info["ServerVersion"])[:2]))
+
+    @property
+    def desktop(self) -> bool:
+        return self.info.get("OperatingSystem") == "Docker Desktop"
+
+    @property
+    def needs_raw_table(self) -> bool:
+        """Whether its bridge writes rules to the `raw` table of this machine's iptables."""
+        backend = (self.info.get("FirewallBackend") or {}).get("Driver", "iptables")
+        opted_out = "DOCKER_INSECURE_NO_IPTABLES_RAW" in str(self.info.get("Warnings"))
+        return self.version >= (28, 0) and "iptables" in backend and not (opted_out or self.desktop)
+
     def run_id(self) -> str:
         """Changes when the engine restarts its containers, as it then makes its bridge anew."""
         # On a new connection, since an engine that is stopping still answers on old ones.
@@ -93,19 +112,30 @@ class Engine:
             time.sleep(0.2)
         return False
 
-    def problem(self) -> Failure | None:
-        """Why this engine can't run a deployment, if it can't."""
-        machine = urlsplit(_address()).hostname
+    def problem(self, *, gpu: bool = False) -> Failure | None:
+        """Why this engine can't start a deployment, or one on a GPU, if it can't."""
+        address = _address()
+        machine = urlsplit(address).hostname
         if machine not in (None, "localhost", "127.0.0.1", "::1"):
             return Failure(
                 "docker-remote",
                 f"Docker is set to use {machine}, which can't mount this machine's weights.",
                 "Pass --host instead, or unset DOCKER_HOST and run `docker context use default`.",
             )
+        # These two come first, so that nobody starts an engine only to learn that it won't do.
+        if (shutil.which("docker") or "").startswith(_SNAP_PROGRAMS):
+            return snap_problem()
+        if gpu and address.endswith(_DESKTOP_SOCKET):
+            return desktop_problem()
         try:
-            _ = self.info
+            info = self.info
         except Failure as failure:
             return failure
+        # The snap's engine sees its own base system, whatever the machine runs.
+        if info.get("OperatingSystem", "").startswith("Ubuntu Core"):
+            return snap_problem()
+        if gpu and self.desktop and "microsoft" not in info["KernelVersion"].lower():
+            return desktop_problem()
         if not process.run(["docker", "compose", "version"]).ok:
             return Failure(
                 "compose-missing",
@@ -205,6 +235,24 @@ class Engine:
                 start_new_session=True,
             )
         return process.Finished(done.returncode, done.stdout.decode(errors="replace"))
+
+
+def snap_problem() -> Failure:
+    return Failure(
+        "docker-snap",
+        "Docker here is the snap, which can't read our files or start a hardened container.",
+        "Pass --runtime native. Or run `sudo snap remove docker`, which takes its containers and "
+        "images with it, and then `llamadeploy provision`.",
+    )
+
+
+def desktop_problem() -> Failure:
+    return Failure(
+        "docker-desktop",
+        "Docker Desktop gives containers a GPU only on Windows, with WSL2.",
+        "Pass --runtime native. Or run `docker context use default`, with DOCKER_HOST unset, and "
+        "then `llamadeploy provision`, which installs Docker Engine beside it.",
+    )
 
 
 def short_id(image_id: str) -> str:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Sequence
 
+from llamadeploy.deploy.spread import gpus_named, splits_tensors
 from llamadeploy.errors import Failure, InvalidInput
 from llamadeploy.host.facts import Gpu, Host
 from llamadeploy.image import labels, targets
@@ -62,14 +63,18 @@ def on_this_host(choices: Choices, host: Host, *, native: bool) -> tuple[Device,
     return device, target
 
 
-def described(choices: Choices, target: Target, groups: Sequence[int] = ()) -> Device:
-    """For a machine that we know only by its --target: one GPU, unless --gpus says more."""
+def described(
+    choices: Choices, target: Target, groups: Sequence[int] = (), profile: Profile | None = None
+) -> Device:
+    """For a machine known only by its --target: one GPU, unless --gpus or the profile says more."""
     ids = tuple(choices.gpus.split(",")) if choices.gpus and choices.gpus != "all" else ()
-    jetson = bool(target.jetpack)
-    count = None if choices.gpus == "all" and not jetson else len(ids) or len(target.archs)
-    if jetson:
+    if target.jetpack:
         named = ("video", *map(str, groups))
-        return Device(target=target.name, count=count, ids=ids, jetson=True, groups=named)
+        return Device(target=target.name, count=len(ids) or 1, ids=ids, jetson=True, groups=named)
+    count: int | None = len(ids) or max(len(target.archs), gpus_named(profile) if profile else 1)
+    unnumbered = count == 1 and not ids and profile and splits_tensors(profile)
+    if choices.gpus == "all" or unnumbered:
+        count = None
     minors = [int(name) for name in ids if name.isdigit()] if ids else range(count or 1)
     return Device(target=target.name, count=count, ids=ids, nodes=_nodes(minors))
 

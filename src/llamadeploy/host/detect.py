@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from llamadeploy.host import cpu, nvidia
+from llamadeploy.host import cpu, netfilter, nvidia
 from llamadeploy.host.facts import Host
 from llamadeploy.host.nvml import NvmlReading, read_nvml
 from llamadeploy.host.sysfs import field, read
@@ -46,6 +46,7 @@ def detect(
         lxc=lxc,
         nvswitch=any(root.glob("dev/nvidia-nvswitch[0-9]*")),
         memlock_bytes=_memlock_bytes(root),
+        lacks_raw_table=netfilter.lacks_raw_table(root),
     )
 
 

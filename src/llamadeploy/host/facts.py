@@ -41,6 +41,7 @@ class Host:
     lxc: bool = False
     nvswitch: bool = False
     memlock_bytes: int | None = None  # what a child process may lock; None is no limit
+    lacks_raw_table: bool = False  # of iptables, as JetPack 6's kernel does
 
     @property
     def has_nvidia_hardware(self) -> bool:

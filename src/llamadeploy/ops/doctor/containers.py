@@ -4,6 +4,7 @@ import re
 import shutil
 
 from llamadeploy import process
+from llamadeploy.deploy import network
 from llamadeploy.deploy.state import Deployment
 from llamadeploy.diagnose.matcher import explain
 from llamadeploy.engine import Engine, Image
@@ -11,6 +12,7 @@ from llamadeploy.errors import Failure
 from llamadeploy.host.facts import Host
 from llamadeploy.image import choose, labels, targets
 from llamadeploy.ops.doctor.check import Check, failed, passed, warned
+from llamadeploy.ops.provision.survey import MENDS
 from llamadeploy.plan.plan import Plan
 
 _OLDEST_ENGINE = (20, 10)
@@ -20,13 +22,28 @@ _PROVISION = "Run `llamadeploy provision`."
 
 def engine_version(engine: Engine) -> Check:
     version = engine.info["ServerVersion"]
-    if _version(engine) < _OLDEST_ENGINE:
+    if engine.version < _OLDEST_ENGINE:
         return warned("Docker", f"{version} is older than any tested", "Upgrade to 20.10 or later.")
     return passed("Docker", f"{version}{', rootless' * engine.rootless}; this user may use it")
 
 
-def _version(engine: Engine) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", engine.info["ServerVersion"])[:2]))
+def no_engine(problem: Failure, needed: bool) -> Check:
+    check = failed("Compose" if problem.cause == "compose-missing" else "Docker", problem)
+    if not needed:
+        check.status, check.detail = "warn", f"{check.detail} Servers run natively."
+    if problem.cause in MENDS:
+        by_hand = f"{_PROVISION} Or by hand: {check.fix}"
+        check.fix = by_hand if needed else "If you want containers, run `llamadeploy provision`."
+    return check
+
+
+def bridge(engine: Engine, host: Host, chosen: str | None) -> Check:
+    if not (problem := network.bridge_problem(engine, host)):
+        return passed("network", "nothing is known to keep containers off Docker's bridge")
+    if chosen == "bridge" or engine.rootless:
+        return failed("network", problem)
+    detail = f"{problem.message} `up` uses the host's network."
+    return warned("network", detail, "For the bridge, install the kernel's iptable_raw module.")
 
 
 def compose_version() -> Check:
@@ -39,7 +56,7 @@ def toolkit(engine: Engine, host: Host) -> Check:
     registered = "nvidia" in engine.info["Runtimes"]
     # Docker Desktop and a device reservation need no registered runtime; a Jetson does.
     hooks = ["nvidia-container-runtime-hook"]
-    if _version(engine) >= _RESERVES_BY_CDI:
+    if engine.version >= _RESERVES_BY_CDI:
         hooks.append("nvidia-cdi-hook")
     if registered or (any(map(shutil.which, hooks)) and not host.jetson):
         version = re.search(r"version (\S+)", process.run(["nvidia-ctk", "--version"]).output)
