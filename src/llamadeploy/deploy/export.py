@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from llamadeploy.deploy import device as devices
-from llamadeploy.deploy import fitting, preflight
+from llamadeploy.deploy import fitting, network, preflight
 from llamadeploy.deploy.choices import endpoint_for, resolve, say_if_address_stays
 from llamadeploy.deploy.prepare import Survey, survey
 from llamadeploy.deploy.state import Deployment
@@ -72,11 +72,13 @@ def foresee_survey(
         device, target = Device(), targets.cpu_target(host.cpu_arch)
     elif settings.target and choices.target:
         target = targets.named(choices.target)
-        device = devices.described(choices, target, settings.gpu_groups)
+        device = devices.described(choices, target, settings.gpu_groups, loaded.profile)
         if not host.gpus or targets.for_host(host, host.gpus) != target:
             host = Host(cores=0)  # another machine, whose cores the server must count itself
     else:
         device, target = devices.on_this_host(choices, host, native=runtime == "native")
+    if runtime == "docker":
+        choices = network.foresee(choices, target, deployment.engine, host, reporter)
     supplier = Supplier(choices, target, host, deployment.engine, settings.registry)
     return Survey(runtime, device, endpoint_for(choices, deployment), supplier)
 

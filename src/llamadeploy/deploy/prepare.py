@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from llamadeploy.deploy import device as devices
-from llamadeploy.deploy import fitting, gateway, preflight
+from llamadeploy.deploy import fitting, gateway, network, preflight
 from llamadeploy.deploy.choices import endpoint_for
 from llamadeploy.deploy.state import Deployment
 from llamadeploy.deploy.supplier import Supplier, choose_runtime
@@ -97,6 +97,8 @@ def survey(
         reporter.step(
             "Using the CPU" + ("" if host.has_nvidia_hardware else ": no NVIDIA GPU here")
         )
+    if runtime == "docker":
+        choices = network.choose(choices, deployment.engine, host, reporter)
     in_front = gateway.describe(choices, settings, deployment, held_gateway)
     endpoint = endpoint_for(choices, deployment, in_front)
     require_port(endpoint, deployment)

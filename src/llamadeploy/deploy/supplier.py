@@ -22,7 +22,7 @@ def choose_runtime(choices: Choices, engine: Engine, gpu: bool, reporter: Report
     auto = choices.runtime in (None, "auto")
     if choices.runtime == "native" or (auto and choices.server_bin and not choices.image):
         return "native"
-    problem = engine.problem()
+    problem = engine.problem(gpu=gpu)
     if not problem:
         return "docker"
     has_binary = choices.server_bin or (gpu and build.native_builds())

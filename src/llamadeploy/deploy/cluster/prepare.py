@@ -12,6 +12,7 @@ from llamadeploy.deploy.cluster import downloads, nodes
 from llamadeploy.deploy.cluster.choices import Resolved, resolve
 from llamadeploy.deploy.cluster.state import Home, Spec, Trial
 from llamadeploy.deploy.prepare import require_files
+from llamadeploy.deploy.spread import gpus_named
 from llamadeploy.errors import Failure, InvalidInput
 from llamadeploy.image import choose
 from llamadeploy.image.targets import Target
@@ -94,7 +95,7 @@ def draft(
     site = Site(
         name=settings.name,
         server=Server(runtime="docker", location=image),  # a pod sees what a container does
-        device=_device(target, cluster.gpu_count or 1, settings.gpu_groups),
+        device=_device(target, cluster.gpu_count or gpus_named(profile), settings.gpu_groups),
         endpoint=Endpoint(bind="0.0.0.0", port=choices.port or DEFAULT_PORT, key_file=key_file),
         slots_dir=home.deployment.slots_dir,
         may_lock_memory=False,

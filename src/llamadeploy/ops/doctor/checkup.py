@@ -32,15 +32,17 @@ def run_checks(settings: Settings, host: Host) -> Iterator[Check]:
     serving = state.serving.plan if state.serving else None
     yield from _host_gpu(host)
 
-    problem = deployment.engine.problem()
+    problem = deployment.engine.problem(gpu=serving.device.is_gpu if serving else bool(host.gpus))
     runtime = settings.runtime or (serving.server.runtime if serving else None)
     native = runtime == "native"
     plan = None if problem or native else _docker_plan(settings, serving, deployment, host)
     if problem:
-        yield _no_engine(problem, runtime == "docker" or (host.has_nvidia_hardware and not native))
+        needed = runtime == "docker" or (host.has_nvidia_hardware and not native)
+        yield containers.no_engine(problem, needed)
     else:
         yield containers.engine_version(deployment.engine)
         yield containers.compose_version()
+        yield containers.bridge(deployment.engine, host, settings.network)
     if problem or native or not host.gpus:
         why = "no engine" if problem else "the runtime is native" if native else "no usable GPU"
         yield from (skipped(name, why) for name in _GPU_CHECKS_IN_DOCKER)
@@ -91,15 +93,6 @@ def _container_gpu(
         else None
     )
     yield containers.daemon_reload(deployment, running)
-
-
-def _no_engine(problem: Failure, needed: bool) -> Check:
-    check = failed("Compose" if problem.cause == "compose-missing" else "Docker", problem)
-    check.fix = f"Run `llamadeploy provision`. Or by hand: {check.fix}"
-    if not needed:
-        check.status, check.detail = "warn", f"{check.detail} Servers run natively."
-        check.fix = "If you want containers, run `llamadeploy provision`."
-    return check
 
 
 def _docker_plan(
