@@ -54,6 +54,34 @@
     - 'unknown command: docker compose'
     - 'docker-compose: (command )?not found'
 
+- id: docker-snap
+  summary: Docker is the snap, which can't read files outside your home or start a hardened container.
+  fix: >-
+    Pass --runtime native. Or run `sudo snap remove docker`, which takes its containers and images
+    with it, and then `llamadeploy provision`.
+  example: "open /var/lib/snapd/void/compose.yaml: no such file or directory"
+  signs:
+    - /var/lib/snapd/void/\S+ no such file
+
+- id: iptables-raw
+  summary: Docker 28 and later need iptables' `raw` table for a bridge network, and the kernel has none.
+  fix: >-
+    Run `llamadeploy up` with --network host, or install the kernel's iptable_raw module. Don't set
+    DOCKER_INSECURE_NO_IPTABLES_RAW, which lets other machines reach ports published on loopback.
+  example: "iptables v1.8.7 (legacy): can't initialize iptables table `raw': Table does not exist"
+  signs:
+    - can't initialize ip6?tables table .raw.. table does not exist
+    - unable to enable direct access filtering
+
+- id: lxc-apparmor
+  summary: The AppArmor profile of an older LXC stops a current runc from starting containers.
+  fix: >-
+    On the LXC's host, upgrade to lxc-pve 6.0.0-2 (Proxmox VE 8), lxc-pve 6.0.5-2 (Proxmox VE 9),
+    LXC 6.0.6 or Incus 6.19, and restart the LXC. Until then, pass --runtime native.
+  example: "open sysctl net.ipv4.ip_unprivileged_port_start file: reopen fd 8: permission denied"
+  signs:
+    - 'open sysctl \S+ file: reopen fd \d+: permission denied'
+
 - id: disk-full
   summary: The disk is full.
   fix: Free some space (`llamadeploy prune`, `docker system prune`), or move HF_HOME to a larger disk.
@@ -565,7 +593,7 @@
     `sudo nvidia-ctk runtime configure --runtime=docker`, and restart Docker. The container must
     also ask for the GPU.
   fix_on:
-    jetson: 'Run `llamadeploy provision`, or install nvidia-container from L4T''s repository. Use `runtime: nvidia`.'
+    jetson: 'Run `llamadeploy provision`, or install nvidia-container-toolkit from L4T''s repository. Use `runtime: nvidia`.'
     lxc: Install the host's driver version here with --no-kernel-modules, then run `llamadeploy provision`.
     wsl2: With Docker Desktop, turn on its WSL 2 backend; else run `llamadeploy provision`. Install no driver in Linux.
   example: could not select device driver "nvidia"
@@ -670,6 +698,20 @@
   signs:
     - cuda driver is a stub library
     - (cuda_?error_?stub_?library|libnvidia-ml\.so in gdk package is a stub)
+
+- id: cuda-address-space
+  summary: CUDA could not reserve 32 GiB of addresses for llama.cpp's memory pool. Memory itself may be plentiful.
+  fix: >-
+    Run `llamadeploy up` without --image, --server-bin or --llama-ref, since the default llama.cpp
+    reserves less where it must. Check too that `ulimit -v` is unlimited. A smaller `context` won't help.
+  fix_on:
+    jetson: >-
+      Run `llamadeploy up` without --image, --server-bin or --llama-ref, since the default llama.cpp
+      reserves less where it must. Or run `llamadeploy build`, whose builds for Orin have no such pool. A
+      smaller `context` won't help.
+  example: cuMemAddressReserve(&pool_addr, CUDA_POOL_VMM_MAX_SIZE, 0, 0, 0)
+  signs:
+    - cumemaddressreserve\(&pool_addr
 
 - id: vram-oom
   effect: retried

@@ -4,6 +4,8 @@ bind-address: The machine has no such address to listen on.
 build-failed: The image or binary did not build.
 build-tools-missing: A build with no container lacks a compiler, CMake or git.
 deployment-busy: Another command holds the deployment's lock.
+docker-desktop: Docker Desktop has no GPU for containers, except on Windows with WSL2.
+docker-installing: JetPack's own service is replacing Docker in the background.
 docker-remote: DOCKER_HOST or Docker's context names another machine, which can't mount this one's weights.
 engine-error: Docker refused a request, or was restarted in mid-switch.
 file-error: A file could not be read or written.
@@ -32,6 +34,7 @@ wrong-answer: The model failed one of the profile's probes.
 consent-needed: Provisioning had changes to make, and neither --yes nor an answer allowed them.
 docker-config: Docker's daemon.json is not valid, so nothing can be merged into it.
 package-conflict: Installing Docker would remove packages that may be in use.
+package-lock: Another program held the package manager's lock for 15 minutes.
 provision-failed: A provisioning command or download failed. The same command goes on from there.
 restart-refused: Docker or an LXC must be restarted under other people's work, and nobody agreed.
 root-needed: A step needs root, and sudo is missing or refused.
