@@ -32,3 +32,19 @@ jobs:
     steps:
       - uses: actions/checkout@v7
       - run: ./llamadeploy profiles check --remote
+
+  bases:
+    name: The targets' base images are still published
+    if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
+    runs-on: ubuntu-24.04
+    steps:
+      - uses: actions/checkout@v7
+      # NVIDIA deletes a CUDA tag six months after its end of life.
+      - shell: bash
+        run: |
+          images=$(./llamadeploy targets --json |
+            jq --exit-status --raw-output '[.targets[] | .base_image, .runtime_image | values] | unique[]')
+          for image in $images; do
+            docker manifest inspect "$image" > /dev/null || { echo "::error::Could not find $image"; missing=1; }
+          done
+          exit "${missing:-0}"
