@@ -55,6 +55,8 @@ def resolve(
     choices = layered(from_profile, ambient, earlier, given)
     if switch:
         choices |= {key: value for key, value in layered(held, given).items() if key in held}
+        if choices.get("network") == "bridge" and "network" not in layered(ambient, earlier, given):
+            del choices["network"]  # it was only the default, which may no longer work here
     elif "runtime" in held and not given.keys() & {"runtime", "image", "server_bin"}:
         choices.setdefault("runtime", held["runtime"])
     if given.keys() & {"image", "server_bin"} and "runtime" not in given:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from llamadeploy.deploy import device as devices
 from llamadeploy.deploy import fitting
 from llamadeploy.deploy.choices import resolve
+from llamadeploy.deploy.spread import gpus_named
 from llamadeploy.deploy.state import Deployment
 from llamadeploy.errors import InvalidInput
 from llamadeploy.host.detect import detect
@@ -103,7 +104,9 @@ def _described(
         size = ram or sum(vram)
         return Capacity((Card("the GPU", size, size),), size, size, shared=True)
     if len(vram) < 2:
-        listed = len(choices.gpus.split(",")) if choices.gpus else 1
+        listed = 1 if vram else gpus_named(profile)  # one size given is one card
+        if choices.gpus and choices.gpus != "all":
+            listed = len(choices.gpus.split(","))
         vram = list(vram or [0]) * listed
     names = [f"GPU {n}" for n in range(len(vram))] if len(vram) > 1 else ["the GPU"]
     return Capacity(tuple(map(Card, names, vram, vram)), ram or 0, ram or 0)

@@ -12,6 +12,7 @@ from llamadeploy.host.nvml import NvmlReading, read_nvml
 from llamadeploy.host.sysfs import field, read
 
 _CAP_IPC_LOCK = 1 << 14
+_GB10 = 121  # it has no memory of its own, whether or not a driver reports some
 
 
 def detect(
@@ -34,7 +35,7 @@ def detect(
         available_ram_mib=_meminfo_mib(root, "MemAvailable"),
         gpus=tuple(
             replace(gpu, memory_mib=ram_mib, shared_memory=True)
-            if jetson or not (gpu.memory_mib or gpu.mig)
+            if jetson or gpu.arch == _GB10 or not (gpu.memory_mib or gpu.mig)
             else gpu
             for gpu in gpus
         ),
@@ -46,7 +47,7 @@ def detect(
         lxc=lxc,
         nvswitch=any(root.glob("dev/nvidia-nvswitch[0-9]*")),
         memlock_bytes=_memlock_bytes(root),
-        lacks_raw_table=netfilter.lacks_raw_table(root),
+        lacks_raw_table=netfilter.lacks_raw_table(root, jetson),
     )
 
 

@@ -25,7 +25,7 @@ def find(bind: str, port: int) -> tuple[str, str | None]:
     problem = engine.problem()
     if problem and problem.cause == "docker-permission" and not process:
         return name, f"If it is a container, `sudo docker ps` names it; stop that. {_OR_MOVE}"
-    if not problem or problem.cause == "compose-missing":
+    if not problem or problem.cause != "docker-remote":
         with suppress(Failure, psutil.Error):
             if found := _container(engine, bind, port, process):
                 container, sure = found

@@ -4,14 +4,17 @@ import gzip
 import re
 from pathlib import Path
 
+from llamadeploy.host.facts import Jetson
 from llamadeploy.host.sysfs import read
 
 # What holds the table for each of iptables' two back ends: the module, and its build option.
 _LEGACY, _NFT = ("iptable_raw", "IP_NF_RAW"), ("nf_tables", "NF_TABLES")
 
 
-def lacks_raw_table(root: Path = Path("/")) -> bool:
+def lacks_raw_table(root: Path, jetson: Jetson | None) -> bool:
     """False where it can't be told, as in an LXC, which does not see its host's modules."""
+    if jetson and jetson.l4t and jetson.l4t < (38, 0):  # there Docker fails with nft's as well
+        return not _may_have(root, *_LEGACY)
     program = (root / "usr/sbin/iptables").resolve().name
     needs = [_LEGACY] if "legacy" in program else [_NFT] if "nft" in program else [_LEGACY, _NFT]
     return not any(_may_have(root, *each) for each in needs)
