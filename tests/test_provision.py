@@ -3,15 +3,19 @@
 import json
 import shutil
 import subprocess
+from dataclasses import replace
+from functools import partial
 
 import pytest
 from rig import hosts
 
 from llamadeploy.cli import provision as command
+from llamadeploy.engine import Engine
+from llamadeploy.engine_faults import being_replaced
 from llamadeploy.errors import Failure
 from llamadeploy.host import detect
-from llamadeploy.ops.provision import driver, proxmox
-from llamadeploy.ops.provision.actions import Changes, Restart, Step, Write, run
+from llamadeploy.ops.provision import driver, proxmox, waiting
+from llamadeploy.ops.provision.actions import Changes, Restart, Run, Step, Write, run
 from llamadeploy.ops.provision.apply import provision
 from llamadeploy.ops.provision.survey import survey
 from llamadeploy.ops.provision.system import System
@@ -151,7 +155,43 @@ def test_other_distributions_are_configured_but_get_no_packages(system, release)
 def test_a_jetson_takes_its_toolkit_from_l4t(system, release, host):
     steps = by_id(survey(system(release, host)))
     assert list(steps) == ["docker", "toolkit", "docker-boot", "runtime", "watchdog"]
-    assert steps["toolkit"].endswith(" nvidia-container") and "fetch" not in steps["toolkit"]
+    # Not `nvidia-container`, which replaces Docker behind our back.
+    assert steps["toolkit"].endswith("--no-remove nvidia-container-toolkit")
+    assert "fetch" not in steps["toolkit"]
+
+
+@pytest.mark.parametrize(
+    ("state", "busy"), [("start", True), ("auto-restart", True), ("dead", False), ("exited", False)]
+)
+def test_nothing_is_planned_while_jetpack_replaces_docker(system, state, busy):
+    board = system("ubuntu 24", "orin on jetpack 7", answers={"systemctl show": f"{state}\n"})
+    if busy:
+        assert refusal(survey, board).cause == "docker-installing"
+    else:
+        assert "docker" in by_id(survey(board))
+
+
+def test_up_waits_for_jetpack_and_tries_again(system, monkeypatch):
+    root, states = system("ubuntu 24", "orin on jetpack 7").root, ["start", "auto-restart", "dead"]
+    look = partial(being_replaced, root, lambda _: Finished(0, states.pop(0) if states else "dead"))
+    monkeypatch.setattr("llamadeploy.engine_faults.being_replaced", look)
+    monkeypatch.setattr(Engine, "info", hosts.ENGINES["28"])
+    monkeypatch.setattr("llamadeploy.process.run", lambda _: Finished(0, ""))
+    monkeypatch.setattr(waiting, "POLL_SECONDS", 0)
+    failure = Engine().problem()
+    assert failure.cause == "docker-installing"
+    assert command.offer(failure, yes=False) and states == []
+
+
+@pytest.mark.parametrize(
+    ("files", "context", "cause"),
+    [({"snap/bin/docker": ""}, "default", "docker-snap"), ({}, "desktop-linux", "docker-desktop")],
+)
+def test_an_engine_with_no_gpu_for_us_gets_no_toolkit(system, files, context, cause):
+    described = {"files": files, "answers": {"docker context show": context}}
+    changes = survey(system("ubuntu 24", **described))
+    assert list(by_id(changes)) == ["boot", "watchdog"] and changes.unmended.cause == cause
+    assert survey(system("ubuntu 24", "no gpu", **described)).unmended is None
 
 
 def test_wsl2_without_systemd_and_with_docker_desktop(system):
@@ -162,7 +202,7 @@ def test_wsl2_without_systemd_and_with_docker_desktop(system):
     assert "$ service docker restart" in by_id(changes)["runtime"]
     assert "wsl.conf" in changes.notes[0]
     desktop = system("ubuntu 24", "wsl2", {"mnt/wsl/docker-desktop/x": ""})
-    assert list(by_id(survey(desktop))) == ["watchdog"]
+    assert list(by_id(survey(desktop))) == ["watchdog"] and survey(desktop).unmended is None
 
 
 @pytest.mark.parametrize(
@@ -360,6 +400,55 @@ def test_proxmox_finds_its_container_again(system):
     assert list(on_proxmox(system, answers)) == ["boot"]
     answers["pct config 101 --current"] = "unprivileged: 1\n"
     assert list(on_proxmox(system, answers)) == ["boot", "reboot"]
+
+
+@pytest.mark.parametrize(
+    ("version", "config", "wanted"),
+    [
+        ("5.0.2-4", "", "6.0.0-2"),
+        ("6.0.0-1", "", "6.0.0-2"),
+        ("6.0.0-2", "", None),
+        ("6.0.5-1", "", "6.0.5-2"),
+        ("6.0.5-1", "lxc.apparmor.profile: unconfined\n", None),
+        ("6.0.5-10", "", None),
+        ("7.0.0-1", "", None),
+    ],
+)
+def test_proxmox_names_an_lxc_that_keeps_docker_from_starting(system, version, config, wanted):
+    answers = {**PVE, "pct config 100": config}
+    machine = system("debian 12", programs=["pct"], packages={"lxc-pve": version}, answers=answers)
+    changes = proxmox.survey(machine, proxmox.Guest(id=100))
+    assert "passthrough" in by_id(changes) and bool(changes.unmended) == bool(wanted)
+    if wanted:
+        assert changes.unmended.cause == "lxc-apparmor" and wanted in changes.unmended.fix
+
+
+@pytest.mark.parametrize(
+    ("said", "cause"),
+    [
+        ("E: Could not get lock /var/lib/apt/lists/lock. It is held by process 7", "package-lock"),
+        (
+            "dpkg: error: dpkg frontend lock was locked by another process with pid 7",
+            "package-lock",
+        ),
+        ("Failed to obtain rpm transaction lock. Another transaction is", "package-lock"),
+        ("E: Could not open lock file /var/lib/dpkg/lock", "provision-failed"),
+    ],
+)
+def test_a_lock_that_is_never_freed_is_not_passed_over(monkeypatch, said, cause):
+    monkeypatch.setattr("llamadeploy.process.as_root", lambda words: words)
+    monkeypatch.setattr(waiting, "PATIENCE_SECONDS", 0)
+    update = Run(("sh", "-c", 'echo "$0"; exit 100', said), may_fail=True)
+    changes = Changes((Step("a", "", (update, run("false"))),))
+    failure = refusal(provision, changes, lambda: changes, lambda *_: True)
+    assert (failure.cause, said in failure.evidence) == (cause, cause == "package-lock")
+
+
+def test_a_fabric_manager_that_is_no_longer_offered_says_what_to_do(system):
+    (step,) = [s for s in survey(system("ubuntu 24", "8 h100")).steps if s.id == "fabric-manager"]
+    changes = Changes((replace(step, actions=(run("false"),)),))
+    failure = refusal(provision, changes, lambda: changes, lambda *_: True)
+    assert "550.163.01 is no longer offered" in failure.fix
 
 
 def test_a_refused_restart_holds_back_only_what_needs_it(tmp_path, monkeypatch):

@@ -89,6 +89,22 @@ def test_up_provisions_and_goes_on_in_the_same_login(machine):
     assert "no-such-option" in machine.said and machine(f"cat {config}").strip() == bad
 
 
+def test_each_of_apts_locks_is_waited_for(machine):
+    locks = ("lib/apt/lists/lock", "lib/dpkg/lock-frontend", "cache/apt/archives/lock")
+    hold = "import fcntl, sys, time; f = open(sys.argv[1], 'w'); fcntl.lockf(f, fcntl.LOCK_EX)"
+    hold += "; print(flush=True); time.sleep(300)"
+    holders = [machine.start(f'echo $$; exec python -c "{hold}" /var/{x}', "root") for x in locks]
+    pids = [int(each.stdout.readline() + each.stdout.readline()) for each in holders]
+    command = machine.start("llamadeploy provision --yes")
+    for lock, pid, holder in zip(locks, pids, holders, strict=True):
+        assert any(f"Could not get lock /var/{lock}" in line for line in command.stderr)
+        machine(f"kill {pid}", "root")
+        holder.communicate()
+    said = command.communicate(timeout=300)
+    assert command.returncode == 0, said
+    machine("docker version")
+
+
 def test_a_repository_signed_by_another_key_installs_nothing(machine):
     wrong, key = (
         "nvidia.github.io/libnvidia-container/gpgkey",

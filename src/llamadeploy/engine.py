@@ -17,7 +17,7 @@ from urllib.parse import quote, urlsplit
 
 from pydantic import TypeAdapter
 
-from llamadeploy import process
+from llamadeploy import engine_faults, process
 from llamadeploy.errors import Failure
 from llamadeploy.report import Reporter
 
@@ -27,8 +27,6 @@ if TYPE_CHECKING:
     import docker
 
 _SYSTEM_CONTAINERD = "/run/containerd/containerd.sock"
-_SNAP_PROGRAMS = ("/snap/bin/", "/var/lib/snapd/snap/bin/")
-_DESKTOP_SOCKET = "/.docker/desktop/docker.sock"  # on Linux; in WSL2 it has the usual one
 _NAMES_PLATFORMS = "1.49"  # the API's version
 
 
@@ -122,20 +120,22 @@ class Engine:
                 f"Docker is set to use {machine}, which can't mount this machine's weights.",
                 "Pass --host instead, or unset DOCKER_HOST and run `docker context use default`.",
             )
-        # These two come first, so that nobody starts an engine only to learn that it won't do.
-        if (shutil.which("docker") or "").startswith(_SNAP_PROGRAMS):
-            return snap_problem()
-        if gpu and address.endswith(_DESKTOP_SOCKET):
-            return desktop_problem()
+        # These come first, so that nobody starts an engine only to learn that it won't do.
+        if shutil.which("docker") in engine_faults.SNAP_COMMANDS:
+            return engine_faults.snap()
+        if gpu and address.endswith(engine_faults.DESKTOP_SOCKET):
+            return engine_faults.desktop()
+        if replaced := engine_faults.being_replaced():
+            return replaced
         try:
             info = self.info
         except Failure as failure:
             return failure
         # The snap's engine sees its own base system, whatever the machine runs.
         if info.get("OperatingSystem", "").startswith("Ubuntu Core"):
-            return snap_problem()
+            return engine_faults.snap()
         if gpu and self.desktop and "microsoft" not in info["KernelVersion"].lower():
-            return desktop_problem()
+            return engine_faults.desktop()
         if not process.run(["docker", "compose", "version"]).ok:
             return Failure(
                 "compose-missing",
@@ -235,24 +235,6 @@ class Engine:
                 start_new_session=True,
             )
         return process.Finished(done.returncode, done.stdout.decode(errors="replace"))
-
-
-def snap_problem() -> Failure:
-    return Failure(
-        "docker-snap",
-        "Docker here is the snap, which can't read our files or start a hardened container.",
-        "Pass --runtime native. Or run `sudo snap remove docker`, which takes its containers and "
-        "images with it, and then `llamadeploy provision`.",
-    )
-
-
-def desktop_problem() -> Failure:
-    return Failure(
-        "docker-desktop",
-        "Docker Desktop gives containers a GPU only on Windows, with WSL2.",
-        "Pass --runtime native. Or run `docker context use default`, with DOCKER_HOST unset, and "
-        "then `llamadeploy provision`, which installs Docker Engine beside it.",
-    )
 
 
 def short_id(image_id: str) -> str:

@@ -23,8 +23,18 @@ def cards(driver, *specs):
     return NvmlReading(tuple(gpus), driver)
 
 
+def kernel(*modules, built_in=(), release="5.15.148"):
+    folder = f"lib/modules/{release}"
+    return {
+        "proc/sys/kernel/osrelease": f"{release}\n",
+        f"{folder}/modules.dep": "".join(f"kernel/net/{name}.ko.zst:\n" for name in modules),
+        f"{folder}/modules.builtin": "".join(f"kernel/net/{name}.ko\n" for name in built_in),
+    }
+
+
 def jetson(release, revision, model, chip):
     return {
+        **kernel("iptable_nat", "nf_tables", *(["iptable_raw"] if release >= 38 else [])),
         "etc/nv_tegra_release": f"# R{release} (release), REVISION: {revision}, GCID: 41062509\n#",
         "proc/device-tree/model": f"{model}\0",
         "proc/device-tree/compatible": f"nvidia,p3768\0nvidia,{chip}\0",
@@ -73,6 +83,23 @@ HOSTS = {
         cards("580.00", ("NVIDIA Thor", 110, 0)),
         "aarch64",
     ),
+}
+
+
+def engine(version, system="Ubuntu 22.04.5 LTS", release="5.15.148", **more):
+    return {"ServerVersion": version, "OperatingSystem": system, "KernelVersion": release, **more}
+
+
+# As `docker info` gives them.
+ENGINES = {
+    "27": engine("27.5.1"),
+    "28": engine("28.2.2", FirewallBackend={"Driver": "iptables"}, Warnings=None),
+    "28, opted out": engine("28.2.2", Warnings=["WARNING: DOCKER_INSECURE_NO_IPTABLES_RAW is set"]),
+    "28, rootless": engine("28.0.1", SecurityOptions=["name=rootless"]),
+    "29 with nftables": engine("29.1.3", FirewallBackend={"Driver": "nftables"}),
+    "snap": engine("28.4.0", "Ubuntu Core 24"),
+    "desktop on linux": engine("28.5.1", "Docker Desktop", "6.10.14-linuxkit"),
+    "desktop on wsl2": engine("28.5.1", "Docker Desktop", "6.6.87.2-microsoft-standard-WSL2"),
 }
 
 

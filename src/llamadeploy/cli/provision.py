@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -29,7 +30,7 @@ def _provision(
 ) -> None:
     """Set this host up: Docker, the NVIDIA toolkit, the GPU at boot, and the watchdog."""
     if not context.invoked_subcommand:
-        _command(context, _look)
+        _command(context, partial(_look, wait=False) if dry_run else _look)
 
 
 @app.command()
@@ -61,10 +62,17 @@ def proxmox(
 
 def offer(failure: Failure, *, yes: bool) -> bool:
     """Provision, with consent, if that may mend the failure. True means: try again."""
+    from llamadeploy.engine import Engine
     from llamadeploy.host.detect import detect
     from llamadeploy.ops.provision.driver import with_commands
     from llamadeploy.ops.provision.survey import MENDS
 
+    if failure.cause == "docker-installing":
+        _wait_for_jetpack()
+        # It may leave Docker stopped. If that is not mended, the next try says so.
+        if problem := Engine().problem():
+            offer(problem, yes=yes)
+        return True
     if failure.cause == "driver-missing" and (host := detect()).gpu_fault:
         with_commands(failure, host)
     if failure.cause not in MENDS or not detect().has_nvidia_hardware:
@@ -84,12 +92,21 @@ def offer(failure: Failure, *, yes: bool) -> bool:
     return True
 
 
-def _look() -> "Changes":
+def _look(*, wait: bool = True) -> "Changes":
     from llamadeploy.host.detect import detect
     from llamadeploy.ops.provision.survey import survey
     from llamadeploy.ops.provision.system import System
 
+    if wait:
+        _wait_for_jetpack()
     return survey(System(detect()))
+
+
+def _wait_for_jetpack() -> None:
+    from llamadeploy.engine_faults import being_replaced
+    from llamadeploy.ops.provision.waiting import wait_out
+
+    wait_out(being_replaced, output.reporter)
 
 
 def _command(context: typer.Context, look: Callable[[], "Changes"]) -> None:

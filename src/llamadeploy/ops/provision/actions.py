@@ -62,6 +62,7 @@ class Step:
     actions: tuple[Action, ...]
     undo: tuple[Action, ...] = ()  # if one of them fails
     after_restart: bool = False  # pointless if an earlier restart was refused
+    advice: str = ""  # for its likeliest failure
 
     def describe(self) -> list[str]:
         return [line for action in self.actions for line in action.describe()]

@@ -4,7 +4,6 @@ import os
 import re
 import shlex
 import tempfile
-from collections import deque
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -12,6 +11,7 @@ import httpx
 
 from llamadeploy import paths, process
 from llamadeploy.errors import Failure
+from llamadeploy.ops.provision import waiting
 from llamadeploy.ops.provision.actions import Action, Changes, Fetch, Restart, Run, Step, Write
 from llamadeploy.ops.provision.system import DOCKER, SOCKET, needs_root
 from llamadeploy.report import SILENT, Reporter
@@ -20,6 +20,7 @@ from llamadeploy.report import SILENT, Reporter
 Consent = Callable[[str, Sequence[str]], bool]
 
 _AGAIN = "Mend what these lines show, and run the same command again: it goes on from here."
+_WHEN_FREE = "Let it finish, and run the same command again. Don't delete the lock's file."
 
 
 def provision(
@@ -42,6 +43,8 @@ def provision(
         except Failure as failure:
             if failure.cause != "restart-refused":
                 _undo(step, consent, reporter)
+                if step.advice and failure.cause == "provision-failed":
+                    failure.fix = f"{failure.fix} {step.advice}"
                 raise
             refusal = failure  # the other steps are still worth taking
         # A package may bring a daemon.json, and an engine now open to us shows what it lacks.
@@ -92,16 +95,27 @@ def _do(action: Action, consent: Consent, reporter: Reporter) -> None:
 
 
 def _run(command: Sequence[str], reporter: Reporter, *, may_fail: bool = False) -> None:
-    last: deque[str] = deque(maxlen=8)
+    shown: set[str] = set()
 
-    def on_line(line: str) -> None:
-        last.append(line)
-        reporter.output(line)
+    def attempt() -> Failure | None:
+        lines: list[str] = []
 
-    code = process.stream(process.as_root(command), on_line)
-    if code and not may_fail:
-        message = f"`{shlex.join(command)}` exited with {code}."
-        raise Failure("provision-failed", message, _AGAIN, list(last))
+        def on_line(line: str) -> None:
+            lines.append(line)
+            if line not in shown:
+                reporter.output(line)
+
+        code = process.stream(process.as_root(command), on_line)
+        shown.update(lines)  # or each further attempt would print the same refusal
+        if code and (held := [line for line in lines if waiting.says_locked(line)]):
+            message = "Another program holds the package manager's lock."
+            return Failure("package-lock", message, _WHEN_FREE, held)
+        if code and not may_fail:
+            message = f"`{shlex.join(command)}` exited with {code}."
+            raise Failure("provision-failed", message, _AGAIN, lines[-8:])
+        return None
+
+    waiting.wait_out(attempt, reporter)
 
 
 def _place(draft: Path, path: str, mode: int) -> None:

@@ -5,6 +5,7 @@ import json
 import os
 from collections.abc import Iterator
 
+from llamadeploy import engine_faults
 from llamadeploy.errors import Failure
 from llamadeploy.ops.provision import packages
 from llamadeploy.ops.provision.actions import Action, Restart, Step, run
@@ -23,12 +24,14 @@ _CONFIG = "/etc/docker/daemon.json"
 # has not yet; a reboot clears it.
 RESTART_DUE = "/run/llamadeploy-restart-docker"
 
-DESKTOP = "Docker Desktop"
+DESKTOP, SNAP = "Docker Desktop", "the Docker snap"
 
 
 def other_engine(system: System) -> str | None:
     """The kind of engine in use, where it is not the system's own service."""
     address = os.environ.get("DOCKER_HOST", "")
+    if address.endswith(engine_faults.DESKTOP_SOCKET):
+        return DESKTOP
     if address not in ("", f"unix://{SOCKET}", "unix:///run/docker.sock"):
         return f"the engine at {address}"
     context = system.ask(["docker", "context", "show"])
@@ -37,8 +40,8 @@ def other_engine(system: System) -> str | None:
         return DESKTOP
     if name != "default":
         return f"the engine of the Docker context `{name}`"
-    if system.exists("/snap/bin/docker") and not system.has("dockerd"):
-        return "the Docker snap"
+    if any(map(system.exists, engine_faults.SNAP_COMMANDS)) and not system.has("dockerd"):
+        return SNAP
     return None
 
 

@@ -19,11 +19,10 @@ def toolkit(system: System, *, mark_restart: bool) -> Iterator[Step]:
     cut_off = any("nvidia-container" in name for name in system.unfinished)
     if all(map(system.has, _TOOLKIT_PROGRAMS)) and not cut_off:
         return
-    if system.host.jetson:  # L4T's own repository has the build that matches its libraries
-        actions = packages.install(system, "nvidia-container")
-    else:
-        source = packages.toolkit_repository(system)
-        actions = packages.install(system, "nvidia-container-toolkit", source=source)
+    # L4T's own repository has the build that matches its libraries. Its `nvidia-container` would
+    # bring that too, but goes on to replace Docker in the background.
+    source = None if system.host.jetson else packages.toolkit_repository(system)
+    actions = packages.install(system, "nvidia-container-toolkit", source=source)
     mark = [run("touch", RESTART_DUE)] if mark_restart else []
     yield Step("toolkit", "Install the NVIDIA Container Toolkit", (*mark, *actions))
 
@@ -58,7 +57,11 @@ def fabric_manager(system: System, driver: str) -> Iterator[Step]:
     title = f"Run Fabric Manager {driver}"
     if driver not in have.values() and (have or not running):  # it may be from a tarball
         actions = (*_install_fabric_manager(system, driver, list(have)), *_start(_FABRIC_UNIT))
-        yield Step("fabric-manager", title, actions)
+        advice = (
+            f"If {driver} is no longer offered, as Ubuntu keeps only its newest, first upgrade the "
+            "driver and reboot."
+        )
+        yield Step("fabric-manager", title, actions, advice=advice)
     elif not (running and system.enabled(_FABRIC_UNIT)):
         # Not a restart, which would break the CUDA jobs under way.
         yield Step("fabric-manager", title, (run("systemctl", "enable", "--now", _FABRIC_UNIT),))

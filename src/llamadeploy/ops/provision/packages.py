@@ -8,10 +8,10 @@ from llamadeploy.host.sysfs import read
 from llamadeploy.ops.provision.actions import Action, Fetch, Run, run
 from llamadeploy.ops.provision.system import System
 
-# needrestart would otherwise restart services, Docker among them, unasked.
-_QUIETLY = ("env", "DEBIAN_FRONTEND=noninteractive", "NEEDRESTART_MODE=l")
-# A new machine's unattended upgrade holds the lock for its first minutes.
-_APT = (*_QUIETLY, "apt-get", "-y", "-o", "DPkg::Lock::Timeout=600")
+# needrestart would otherwise restart services, Docker among them, unasked. A held lock is known
+# by its message, so that must be in English.
+_QUIETLY = ("env", "DEBIAN_FRONTEND=noninteractive", "NEEDRESTART_MODE=l", "LC_ALL=C.UTF-8")
+_APT = (*_QUIETLY, "apt-get", "-y")
 _INSTALL = (*_APT, "-o", "Dpkg::Options::=--force-confold", "install", "--no-remove")
 _PGP_KEY = rb"\s*-----BEGIN PGP PUBLIC KEY BLOCK|[\x98\x99\xc6]"
 _SIGNED_REPO = rb"(?s).*\n(repo_)?gpgcheck ?= ?1"

@@ -62,7 +62,23 @@ def survey(system: System, guest: Guest) -> Changes:
             Step("guest-driver", title, _guest_driver(system, ct, version), after_restart=True)
         )
     note = f"Next: `pct enter {ct}`, install llamadeploy there, and run `llamadeploy up PROFILE`."
-    return Changes(tuple(steps), (note,))
+    return Changes(tuple(steps), (note,), _old_lxc(system, ct, config))
+
+
+def _old_lxc(system: System, ct: str, config: str) -> Failure | None:
+    """We don't upgrade a hypervisor: Proxmox supports only upgrading all of its packages."""
+    have = system.packages.get("lxc-pve", "")
+    numbers = tuple(map(int, re.findall(r"\d+", have)))
+    # Proxmox VE 8 stays on LXC 6.0.0, and was given the same change.
+    fixed = (6, 0, 0, 2) if numbers < (6, 0, 1) else (6, 0, 5, 2)
+    if not have or numbers >= fixed or re.search(r"(?m)^lxc\.apparmor\.profile\W+unconf", config):
+        return None
+    return Failure(
+        "lxc-apparmor",
+        f"Under lxc-pve {have}, AppArmor stops a current Docker from starting containers in {ct}.",
+        "Run `apt-get update && apt-get dist-upgrade` here, for lxc-pve "
+        f"{'{}.{}.{}-{}'.format(*fixed)} or later, and then `pct reboot {ct}`.",
+    )
 
 
 def _host_driver(system: System) -> str:

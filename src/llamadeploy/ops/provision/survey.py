@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from llamadeploy import systemd
+from llamadeploy import engine_faults, systemd
+from llamadeploy.errors import Failure
 from llamadeploy.ops.provision import docker, driver, nvidia
 from llamadeploy.ops.provision.actions import Action, Changes, Step, run
 from llamadeploy.ops.provision.system import System
@@ -24,8 +25,11 @@ MENDS = frozenset(
 
 def survey(system: System) -> Changes:
     host = system.host
+    if replaced := engine_faults.being_replaced(system.root, system.ask):
+        raise replaced  # what we would see of Docker now is not what will be there
     other = docker.other_engine(system)
-    gpu = host.has_nvidia_hardware and other != docker.DESKTOP  # which brings its own toolkit
+    # These two take no toolkit from the host, and one beside the snap breaks its GPU containers.
+    gpu = host.has_nvidia_hardware and other not in (docker.DESKTOP, docker.SNAP)
     steps = [] if other else [*docker.install(system)]
     toolkit = [*nvidia.toolkit(system, mark_restart=not other)] if gpu else []
     steps += toolkit
@@ -43,7 +47,16 @@ def survey(system: System) -> Changes:
     if system.systemd:
         steps += _watchdog(system)
     fault = host.gpu_fault and driver.with_commands(host.gpu_fault, host, system.root)
-    return Changes(tuple(steps), tuple(_notes(system, other, gpu)), fault)
+    return Changes(tuple(steps), tuple(_notes(system, other, gpu)), fault or _no_gpu(system, other))
+
+
+def _no_gpu(system: System, other: str | None) -> Failure | None:
+    """Why no step would get the GPU into our containers."""
+    if not system.host.has_nvidia_hardware:
+        return None
+    if other == docker.DESKTOP and not system.host.wsl2:
+        return engine_faults.desktop()
+    return engine_faults.snap() if other == docker.SNAP else None
 
 
 def _watchdog(system: System) -> Iterator[Step]:
@@ -69,6 +82,8 @@ def _notes(system: System, other: str | None, gpu: bool) -> Iterator[str]:
     if other:
         rest = " Give it the NVIDIA runtime with `nvidia-ctk runtime configure`." if gpu else ""
         yield f"Docker here is {other}, which is left as it is.{rest}"
+    if other == docker.SNAP and not host.has_nvidia_hardware:
+        yield "It can't run our containers, so servers run natively."
     if not system.systemd:
         how = " Set systemd=true under [boot] in /etc/wsl.conf." if host.wsl2 else ""
         yield f"systemd is not running: nothing starts at boot, and there is no watchdog.{how}"
