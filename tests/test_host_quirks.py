@@ -250,6 +250,7 @@ class TestSeveralGpus:
             (1, {"extra_args": ["--tags", "CUDA12"]}),
             (4, {"env": {"LLAMA_ARG_TENSOR_SPLIT": "1,1,1,1"}}),
             (2, {"env": {"LLAMA_ARG_TENSOR_SPLIT": "1,1,1"}, "extra_args": ["-ts", "1,1"]}),
+            (2, {"env": {"LLAMA_ARG_DEVICE": "CUDA0,CUDA1"}}),
             (2, {"env": {"MTMD_BACKEND_DEVICE": "CUDA1"}}),
             (2, {"env": {"CUDA_VISIBLE_DEVICES": "1,0"}}),
         ],

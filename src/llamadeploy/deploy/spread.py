@@ -11,7 +11,6 @@ _SHORT = {
     "-mg": "--main-gpu",
     "-sm": "--split-mode",
     "-fitt": "--fit-target",
-    "-dev": "--device",
     "-devd": "--device-draft",
     "-mmdev": "--mmproj-device",
     "-ot": "--override-tensor",
@@ -26,12 +25,11 @@ def gpus_named(profile: Profile) -> int:
     placing = [value for flag, value in given if re.search("device|override-tensor", flag)]
     counts = [int(n) + 1 for value in placing for n in re.findall(r"\bCUDA(\d\d?)\b", value)]
     counts.append(len(profile.env.get("CUDA_VISIBLE_DEVICES", "").split(",")))
-    if "--device" not in last:  # or these count within its list, which may hold remote devices
-        shares = re.split("[,/]+", last.get("--tensor-split", ""))
-        counts += [n for n, share in enumerate(shares, 1) if re.search("[1-9]", share)]
-        counts.append(len(re.findall(r"\d+", last.get("--fit-target", ""))))
-        if re.fullmatch(r"\d\d?", main := last.get("--main-gpu", "")):
-            counts.append(int(main) + 1)
+    shares = re.split("[,/]+", last.get("--tensor-split", ""))
+    counts += [n for n, share in enumerate(shares, 1) if re.search("[1-9]", share)]
+    counts.append(len(re.findall(r"\d+", last.get("--fit-target", ""))))
+    if re.fullmatch(r"\d\d?", main := last.get("--main-gpu", "")):
+        counts.append(int(main) + 1)
     return max(counts)
 
 
@@ -43,8 +41,7 @@ def splits_tensors(profile: Profile) -> bool:
 def _flags(profile: Profile) -> Iterator[tuple[str, str]]:
     """By their long names, in the order in which the server reads them."""
     for name, value in profile.env.items():
-        # We write --device ourselves, so its variable is overruled.
-        if name.startswith("LLAMA_ARG_") and name != "LLAMA_ARG_DEVICE":
+        if name.startswith("LLAMA_ARG_"):
             yield name.replace("LLAMA_ARG_", "--").lower().replace("_", "-"), value
         elif name == "MTMD_BACKEND_DEVICE":
             yield "--mmproj-device", value
