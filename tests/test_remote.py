@@ -459,7 +459,7 @@ def test_a_box_with_no_usable_python_says_so(lab, cli):
 @pytest.mark.slow
 def test_a_first_install_on_a_bare_box_and_then_edits(lab, cli, text, tmp_path):
     (tmp_path / "ensurepip.py").write_text("raise SystemExit('ensurepip is not available')")
-    index = ssh.wheels(hashlib.sha256((ROOT / "constraints.txt").read_bytes()).hexdigest()[:8])
+    index = ssh.wheels(hashlib.sha256((ROOT / "requirements.txt").read_bytes()).hexdigest()[:8])
     box = lab.add_box("bare", PIP_FIND_LINKS=index, PYTHONPATH=tmp_path)
     cli("up", text, "--server-bin", llama.november(), "--cpu", "--host", "bare")
     assert "Rome" in box.ask()

@@ -66,7 +66,7 @@ def programs():
 def wheels(folder, _pins):
     """An index for a box's pip, as its namespace has no way out."""
     pip = [sys.executable, "-m", "pip", "download", "--dest", folder]
-    run(*pip, "--constraint", ROOT / "constraints.txt", ROOT, "pip")
+    run(*pip, "--requirement", ROOT / "requirements.txt")
 
 
 class Box:

@@ -5,7 +5,6 @@ import os
 import zipfile
 from dataclasses import dataclass
 from functools import cache
-from importlib import metadata
 from pathlib import Path
 
 import llamadeploy
@@ -13,14 +12,15 @@ from llamadeploy import paths
 from llamadeploy.files import short_hash
 
 # What the wheel takes from the top of a checkout.
-_SHIPPED = ("profiles/**/*", "templates/**/*", "docker/*", "Dockerfile.*", "constraints.txt")
+_PINS = ("requirements.txt", "constraints.txt")
+_SHIPPED = ("profiles/**/*", "templates/**/*", "docker/*", "Dockerfile.*", *_PINS)
 
 
 @dataclass(frozen=True)
 class Program:
     version: str  # a hash of the files
     files: dict[str, tuple[int, bytes]]  # mode and content
-    requirements: list[str]
+    requirements: list[str]  # each with its hashes
     constraints: str
 
     def archive(self) -> bytes:
@@ -47,7 +47,6 @@ def this_program() -> Program:
         for name, path in sorted(found.items())
         if "/__pycache__/" not in name and "/." not in name and path.is_file()
     }
-    needs = [each for each in metadata.requires("llamadeploy") or () if "extra ==" not in each]
-    pins = shipped / "constraints.txt"
-    version = short_hash(repr(files))
-    return Program(version, files, needs, pins.read_text() if pins.exists() else "")
+    hashed, constraints = ((shipped / name).read_text() for name in _PINS)
+    needs = [line for line in hashed.replace("\\\n", "").splitlines() if not line.startswith("#")]
+    return Program(short_hash(repr(files)), files, needs, constraints)

@@ -66,15 +66,14 @@ def _environment(order: Order, version: Path, wire: Wire) -> Path:
     stamp = venv / stamp_name(order.requirements, order.constraints)
     python = venv / "bin" / "python"
     if not (stamp.exists() and python.exists()):
-        pins = version / "constraints.txt"
+        wanted, pins = version / "requirements.txt", version / "constraints.txt"
+        wanted.write_text("\n".join(order.requirements))
         pins.write_text(order.constraints)
         try:
-            venvs.set_up(
-                stamp, ["-c", pins, *order.requirements], lambda text: wire.tell(Kind.STEP, text)
-            )
+            venvs.set_up(stamp, ["-r", wanted, "-c", pins], lambda text: wire.tell(Kind.STEP, text))
         except OSError as error:
             fix = "The box needs pip's index, this once. Check its network and its free space."
-            said = str(error).splitlines()
+            fix, said = venvs.fix_for(error, fix), str(error).splitlines()
             raise Failure("setup-failed", f"Could not set up {venv}.", fix, said) from error
     return python
 
