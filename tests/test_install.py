@@ -4,15 +4,19 @@ import os
 import shutil
 import subprocess
 import sys
+import zipfile
+from importlib import metadata
 
 import gguf
 import httpx
 import numpy as np
 import pytest
+from packaging.requirements import Requirement
 from rig import CACHE, ROOT, llama, run
 from rig.cli import ask, free_port
 
 from llamadeploy.host.detect import detect
+from llamadeploy.ops.remote.program import this_program
 
 
 @pytest.fixture(scope="module")
@@ -72,8 +76,44 @@ def test_the_launcher_needs_no_ensurepip(cli, checkout, tmp_path):
         "LLAMADEPLOY_VENV": str(venv),
         "PIP_CACHE_DIR": str(CACHE / "pip"),
     }
-    assert "qwen" in cli("profiles", **env).stdout
+    first = cli("profiles", **env)
+    assert "qwen" in first.stdout
+    for stage in ("Fetching its libraries", "Installing its libraries: ", "llamadeploy itself"):
+        assert stage in first.stderr
     assert subprocess.run([venv / "bin/python", "-m", "ensurepip"], env=env).returncode == 1
+
+    cli("uninstall", "--yes", **env)
+    assert not venv.exists()
+
+
+def test_the_launcher_runs_nothing_whose_hash_is_wrong(cli, checkout, tmp_path):
+    copy, index = shutil.copytree(checkout, tmp_path / "copy"), tmp_path / "index"
+    index.mkdir()
+    with zipfile.ZipFile(index / "lib-1-py3-none-any.whl", "w") as wheel:
+        wheel.writestr("lib.py", "")
+        wheel.writestr("lib-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: lib\nVersion: 1\n")
+        wheel.writestr("lib-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
+        wheel.writestr("lib-1.dist-info/RECORD", "")
+    cli.program = [sys.executable, str(copy / "llamadeploy")]
+    cli.env |= {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(index)}
+    (copy / "requirements.txt").write_text(f"lib==1 --hash=sha256:{'0' * 64}\n")
+    report = cli.fails("profiles")
+    assert report["cause"] == "setup-failed" and "not the file that was pinned" in report["fix"]
+    (copy / "requirements.txt").write_text("lib==1\n")
+    assert "Hashes are required" in cli.fails("profiles")["message"]
+    assert not list(copy.glob(".venv/lib/*/site-packages/lib.py"))
+
+
+def test_the_hashed_pins_are_the_tested_ones_and_meet_our_needs():
+    hashed = [Requirement(line.partition("--hash")[0]) for line in this_program().requirements]
+    lines = this_program().constraints.splitlines()
+    tested = [Requirement(line) for line in lines if not line.startswith("#")]
+    for pin in hashed:
+        same = [each.specifier for each in tested if each.name == pin.name]
+        assert not same or pin.specifier in same, pin
+    for need in map(Requirement, metadata.requires("llamadeploy")):
+        versions = [str(pin.specifier)[2:] for pin in hashed if pin.name == need.name]
+        assert need.marker or (versions and all(map(need.specifier.contains, versions))), need
 
 
 @pytest.mark.parametrize("how", ["wheel", "git"])

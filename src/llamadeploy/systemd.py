@@ -6,6 +6,8 @@ import re
 import sys
 from pathlib import Path
 
+import platformdirs
+
 from llamadeploy import paths, templating
 
 SYSTEM_UNITS = Path("/etc/systemd/system")
@@ -18,6 +20,10 @@ _CARRIED = re.compile(
 
 def is_running() -> bool:
     return Path("/run/systemd/system").is_dir()
+
+
+def user_units() -> Path:
+    return platformdirs.user_config_path("systemd/user")
 
 
 def user_name() -> str:

@@ -31,6 +31,7 @@ _GROUPS = (
     "watchdog",
     "diagnose",
     "provision",
+    "uninstall",
 )
 # These act on no machine. All others get --host, and need not know of it.
 _NO_HOST = ("targets", "schema", "import")

@@ -3,8 +3,6 @@
 import os
 from pathlib import Path
 
-import platformdirs
-
 from llamadeploy import files, process, systemd
 from llamadeploy.deploy.state import Deployment
 from llamadeploy.report import Reporter
@@ -57,5 +55,5 @@ def _systemctl(*args: str) -> list[str]:
 
 
 def _unit_path(deployment: Deployment) -> Path:
-    folder = systemd.SYSTEM_UNITS if _is_root() else platformdirs.user_config_path("systemd/user")
+    folder = systemd.SYSTEM_UNITS if _is_root() else systemd.user_units()
     return folder / f"{systemd.unit_name(deployment.unique_name)}.service"

@@ -18,11 +18,11 @@ def on_cluster(settings: Settings, *, fresh: bool = False) -> bool:
     local = next(filter(Path.exists, map(home.joinpath, _LOCAL_STATES)), None)
     wanted = settings.runtime == "kubernetes"
     insists = bool({"runtime", "server_bin"} & settings.explicit) and settings.runtime != "auto"
-    if _is_live(home / CLUSTER_STATE):
+    if is_live(home / CLUSTER_STATE):
         if insists and not wanted:
             raise _elsewhere(settings.name, "on Kubernetes")
         return True
-    if wanted and (fresh or insists) and local and _is_live(local):
+    if wanted and (fresh or insists) and local and is_live(local):
         raise _elsewhere(settings.name, "on this machine")
     if fresh or insists:
         there = wanted and ("runtime" in settings.explicit or "server_bin" not in settings.explicit)
@@ -40,7 +40,7 @@ def refuse_cluster_options(settings: Settings, fix: str) -> None:
 
 def require_this_machine(settings: Settings, command: str, instead: str) -> None:
     asked = settings.runtime == "kubernetes" and "runtime" in settings.explicit
-    if asked or _is_live(folder(settings.name) / CLUSTER_STATE):
+    if asked or is_live(folder(settings.name) / CLUSTER_STATE):
         message = f"`{command}` does not work on Kubernetes."
         if not asked:
             message = f"{message[:-1]}, where the deployment `{settings.name}` runs."
@@ -60,7 +60,7 @@ def command(name: str, words: str) -> str:
     return f"llamadeploy {words}" + ("" if name == "default" else f" --name {name}")
 
 
-def _is_live(file: Path) -> bool:
+def is_live(file: Path) -> bool:
     try:
         state = json.loads(file.read_bytes())
         return bool(state["pending"] or (state["current"] and not state["stopped"]))

@@ -31,7 +31,7 @@ state-damaged: A stored file of the deployment, such as its state or its keys, c
 state-too-new: A newer llamadeploy wrote the saved state.
 too-slow: The server is slower than the profile's `min_tok_s`.
 wrong-answer: The model failed one of the profile's probes.
-consent-needed: Provisioning had changes to make, and neither --yes nor an answer allowed them.
+consent-needed: Provisioning or uninstalling had changes to make, and neither --yes nor an answer allowed them.
 docker-config: Docker's daemon.json is not valid, so nothing can be merged into it.
 package-conflict: Installing Docker would remove packages that may be in use.
 package-lock: Another program held the package manager's lock for 15 minutes.

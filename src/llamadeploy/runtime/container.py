@@ -14,7 +14,7 @@ from llamadeploy.runtime.base import STOP_SECONDS, Instance
 if TYPE_CHECKING:
     import docker
 
-_OWNER, _PLAN = "llamadeploy.owner", "llamadeploy.plan"
+OWNER, _PLAN = "llamadeploy.owner", "llamadeploy.plan"
 _COMPOSE_LOG = "compose.log"
 _REMOVAL_SECONDS = 60
 
@@ -27,7 +27,7 @@ class Container:
 
     def labels(self, digest: str) -> dict[str, str]:
         """What the Compose file must give the container."""
-        return {_OWNER: str(self._folder), _PLAN: digest}
+        return {OWNER: str(self._folder), _PLAN: digest}
 
     def launch(self, compose_file: str) -> None:
         from llamadeploy.diagnose.matcher import explain
@@ -113,7 +113,14 @@ class Container:
 
     def _containers(self) -> list[dict[str, Any]]:
         with self._engine.api() as api:
-            return list(api.containers(all=True, filters={"label": f"{_OWNER}={self._folder}"}))
+            return list(api.containers(all=True, filters={"label": f"{OWNER}={self._folder}"}))
+
+
+def owners(engine: Engine) -> list[Path]:
+    """The folder that each of our containers belongs to, whoever started it."""
+    with engine.api() as api:
+        found = api.containers(all=True, filters={"label": OWNER})
+    return [Path(each["Labels"][OWNER]) for each in found]
 
 
 def compose(file: Path, project: str, *args: str) -> process.Finished:

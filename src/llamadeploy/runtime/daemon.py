@@ -92,16 +92,27 @@ class Daemon:
                 time.sleep(0.2)
 
     def _labelled(self) -> Iterator[tuple[psutil.Process, str]]:
-        label = os.fsencode(f"{OWNER_VARIABLE}={self._folder}")
-        for pid in psutil.pids():
-            with suppress(psutil.Error, OSError):
-                # A glance first: psutil's reading of every process would be a tenth of `status`.
-                if label not in Path(f"/proc/{pid}/environ").read_bytes():
-                    continue
-                candidate = psutil.Process(pid)
-                environment = candidate.environ()
-                if environment.get(OWNER_VARIABLE) == str(self._folder) and _PLAN in environment:
-                    yield candidate, environment[_PLAN]
+        for found, environment in _labelled_under(str(self._folder)):
+            if environment[OWNER_VARIABLE] == str(self._folder):
+                yield found, environment[_PLAN]
+
+
+def owned() -> list[tuple[psutil.Process, Path]]:
+    """Each of our processes that this user can see, with the folder that it belongs to."""
+    return [(found, Path(values[OWNER_VARIABLE])) for found, values in _labelled_under("/")]
+
+
+def _labelled_under(prefix: str) -> Iterator[tuple[psutil.Process, dict[str, str]]]:
+    label = os.fsencode(f"{OWNER_VARIABLE}={prefix}")
+    for pid in psutil.pids():
+        with suppress(psutil.Error, OSError):
+            # A glance first: psutil's reading of every process would be a tenth of `status`.
+            if label not in Path(f"/proc/{pid}/environ").read_bytes():
+                continue
+            candidate = psutil.Process(pid)
+            environment = candidate.environ()
+            if {OWNER_VARIABLE, _PLAN} <= environment.keys():
+                yield candidate, environment
 
 
 def _running(found: psutil.Process, digest: str) -> Instance:

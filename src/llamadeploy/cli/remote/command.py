@@ -1,5 +1,6 @@
 """From parsed parameters back to a command line, with local files turned into luggage."""
 
+import math
 import os
 import shutil
 import sys
@@ -83,8 +84,13 @@ class Command:
             stdin,
             changes=not (looks or dry_run),
             endless=any(key in self.values for key in _ENDLESS),
-            spare_days=0 if self.name == "prune" and "yes" in self.values else Job.spare_days,
+            spare_days=self._spare_days(),
         )
+
+    def _spare_days(self) -> float:
+        if self.name == "uninstall":  # which takes the copies only with --weights
+            return math.inf
+        return 0 if self.name == "prune" and "yes" in self.values else Job.spare_days
 
     def _is_local_file(self, param: Parameter) -> bool:
         names = {param.name, f"{self.name} {param.name}"}

@@ -38,20 +38,20 @@ def install(*, restart_docker: bool = False) -> None:
         with tempfile.NamedTemporaryFile("w", encoding="utf-8") as draft:
             draft.write(text)
             draft.flush()
-            _as_root(
+            as_root(
                 "install", f"--mode={'440' if path == _sudo_rule() else '644'}", draft.name, path
             )
     if _sudo_rule() not in wanted:
-        _as_root("rm", "-f", _sudo_rule())
-    _as_root("systemctl", "daemon-reload")
-    _as_root("systemctl", "enable", "--now", units.timer_name())
+        as_root("rm", "-f", _sudo_rule())
+    as_root("systemctl", "daemon-reload")
+    as_root("systemctl", "enable", "--now", units.timer_name())
 
 
 def uninstall() -> None:
     if installation().installed:
-        _as_root("systemctl", "disable", "--now", units.timer_name())
-        _as_root("rm", "-f", *units.unit_files(), _sudo_rule())
-        _as_root("systemctl", "daemon-reload")
+        as_root("systemctl", "disable", "--now", units.timer_name())
+        as_root("rm", "-f", *units.unit_files(), _sudo_rule())
+        as_root("systemctl", "daemon-reload")
 
 
 def installation() -> Installation:
@@ -70,7 +70,7 @@ def _sudo_rule() -> Path:
     return SUDOERS / systemd.unit_name("watchdog").replace(".", "_")  # sudo skips names with a dot
 
 
-def _as_root(*command: str | Path) -> None:
+def as_root(*command: str | Path) -> None:
     result = process.run(process.as_root(command))
     if not result.ok:
         message = f"`{' '.join(map(str, command))}` failed: {result.output.strip()}"

@@ -1,0 +1,1 @@
+"""`uninstall`: finding what we have put on this machine, and removing it."""

@@ -1,0 +1,84 @@
+"""Deployments: their servers, networks, boot units and folders."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from llamadeploy import paths
+from llamadeploy.deploy import lifecycle, whereabouts
+from llamadeploy.deploy.state import Deployment
+from llamadeploy.engine import Engine
+from llamadeploy.errors import Failure
+from llamadeploy.ops.uninstall.parts import Found, Part, delete, size_of
+from llamadeploy.report import Reporter
+from llamadeploy.runtime import container, daemon
+from llamadeploy.settings import Settings
+
+
+def find(settings: Settings, reporter: Reporter, *, keys: bool) -> Iterator[Found]:
+    running = _with_a_server()
+    for name in sorted(running | {each.name for each in Deployment.all() if each.folder.is_dir()}):
+        deployment = Deployment(name)
+        if whereabouts.is_live(deployment.folder / whereabouts.CLUSTER_STATE):
+            yield f"The deployment `{name}` on Kubernetes; `{deployment.command('down')}` ends it."
+            continue
+        secrets = _secrets(deployment)
+        if (rest := _all_but(secrets, deployment.folder)) or name in running:
+            own = settings.model_copy(update={"name": name})
+            yield Part("deployment", name, size_of(rest), partial(_remove, own, reporter))
+        if secrets and keys:
+            yield Part("keys", name, size_of(secrets), partial(delete, [deployment.folder]))
+        elif secrets:
+            yield f"The keys in {deployment.folder}, unless you pass --keys."
+
+
+def require_stoppable(name: str) -> None:
+    """Asked of all before any is touched, so that a refusal leaves everything running."""
+    deployment = Deployment(name)
+    with deployment.locked():
+        serving = None if deployment.state_file.is_damaged() else deployment.read().serving
+    try:
+        if serving:
+            deployment.instance_of(serving.plan)
+    except Failure as failure:
+        if failure.cause == "docker-not-running":
+            failure.fix = f"Start it, or give `{name}` up: {deployment.command('down --force')}"
+        raise
+
+
+def _with_a_server() -> set[str]:
+    """By their labels, as a server outlives a folder that was deleted by hand."""
+    owners = [owner for _, owner in daemon.owned()]
+    with suppress(Failure):  # there may be no engine
+        owners += container.owners(Engine())
+    root = paths.state_dir() / "deployments"
+    return {owner.relative_to(root).parts[0] for owner in owners if root in owner.parents}
+
+
+def _secrets(deployment: Deployment) -> list[Path]:
+    """What clients hold the other half of: the API keys, and the gateway's authority."""
+    authority = deployment.caddy.root_certificate.parent
+    found = (deployment.key_file, deployment.folder / "keys.json", authority)
+    return [path for path in found if path.exists()]
+
+
+def _all_but(kept: list[Path], folder: Path) -> list[Path]:
+    rest = []
+    for path in folder.glob("*"):
+        if any(path in each.parents for each in kept):
+            rest += _all_but(kept, path)
+        elif path not in kept:
+            rest.append(path)
+    return rest
+
+
+def _remove(settings: Settings, reporter: Reporter) -> None:
+    deployment = Deployment(settings.name)
+    lifecycle.down(settings, reporter)
+    with deployment.locked():
+        if deployment.read().serving:
+            message = f"Another command has just started the deployment `{settings.name}`."
+            raise Failure("deployment-busy", message, "Run the same command again.")
+        secrets = _secrets(deployment)
+        delete(_all_but(secrets, deployment.folder) if secrets else [deployment.folder])

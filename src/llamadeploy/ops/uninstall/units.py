@@ -1,0 +1,46 @@
+"""The system's units. A deployment's boot unit goes with the deployment."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from llamadeploy import systemd
+from llamadeploy.ops.provision.nvidia import BOOT_UNIT
+from llamadeploy.ops.uninstall.parts import Found, Part
+from llamadeploy.ops.watchdog import install, units
+
+_MODULES = Path("/etc/modules-load.d/llamadeploy.conf")
+_WHERE_STATE_IS = re.compile(r'(?m)^Environment="(?:LLAMADEPLOY_HOME|XDG_STATE_HOME)=.*')
+
+
+def find() -> Iterator[Found]:
+    timer = systemd.SYSTEM_UNITS / units.timer_name()
+    service = timer.with_suffix(".service")
+    watched = service.exists() and _is_for_this_state(service)
+    if (systemd.SYSTEM_UNITS / BOOT_UNIT).exists():
+        timers = set(systemd.SYSTEM_UNITS.glob("llamadeploy-watchdog-*.timer"))
+        if watched and timers <= {timer}:
+            yield Part("unit", BOOT_UNIT, 0, _remove_boot_unit)
+        else:
+            yield f"{BOOT_UNIT}, which other deployments on this machine may need."
+    if watched:
+        yield Part("unit", timer.name, 0, install.uninstall)
+    elif service.exists():
+        yield f"{timer.name}, which watches the deployments of another LLAMADEPLOY_HOME."
+
+
+def of_other_homes() -> list[Path]:
+    """This user's services that run llamadeploy on another state than ours."""
+    pattern = f"llamadeploy-*{systemd.unit_name().removeprefix('llamadeploy')}.service"
+    found = (*systemd.SYSTEM_UNITS.glob(pattern), *systemd.user_units().glob(pattern))
+    return [unit for unit in found if not _is_for_this_state(unit)]
+
+
+def _is_for_this_state(service: Path) -> bool:
+    ours = systemd.service("watchdog", [])
+    return _WHERE_STATE_IS.findall(service.read_text()) == _WHERE_STATE_IS.findall(ours)
+
+
+def _remove_boot_unit() -> None:
+    install.as_root("systemctl", "disable", BOOT_UNIT)
+    install.as_root("rm", "-f", _MODULES, systemd.SYSTEM_UNITS / BOOT_UNIT)
