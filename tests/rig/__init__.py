@@ -5,6 +5,9 @@ import os
 import shutil
 import subprocess
 import sys
+import threading
+import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import platformdirs
@@ -16,7 +19,29 @@ CACHE = Path(
 )
 
 
-def cached(name):
+terminal = sys.stderr  # under pytest, one that it does not capture
+
+
+@contextmanager
+def announced(doing, folder):
+    """With a sign of life every half minute."""
+    start, done = time.monotonic(), threading.Event()
+
+    def tick():
+        while not done.wait(30):
+            print(
+                f"  {doing}: {(time.monotonic() - start) / 60:.1f} min", file=terminal, flush=True
+            )
+
+    print(f"\nSet-up, once: {doing}, in {folder}", file=terminal, flush=True)
+    threading.Thread(target=tick, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
+
+
+def cached(name, doing=""):
     """Run the function on a new folder unless it has finished before; give back the folder."""
 
     def decorate(make):
@@ -28,10 +53,10 @@ def cached(name):
                 CACHE.mkdir(parents=True, exist_ok=True)
                 with FileLock(f"{folder}.lock"):
                     if not done.exists():
-                        print(f"Making {folder} (once)", file=sys.stderr)
                         shutil.rmtree(folder, ignore_errors=True)
                         folder.mkdir()
-                        make(folder, *args)
+                        with announced(doing.format(*args) or f"Making {folder.name}", folder):
+                            make(folder, *args)
                         done.touch()
             return folder
 

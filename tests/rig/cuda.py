@@ -9,7 +9,7 @@ from rig import cached
 VERSIONS = ("12.4", "12.6", "13.0")
 
 
-@cached("cuda-{}")
+@cached("cuda-{}", "Installing the CUDA {} compiler from conda-forge")
 def _toolkit(folder, version):
     packages = ["cuda-nvcc-impl", "cuda-cuobjdump", "cuda-driver-dev", "libcublas-dev"]
     conda.install([*packages, f"cuda-version {version}.*"], folder / "env", SILENT)

@@ -1,5 +1,6 @@
 """Empty engines, each in a network namespace with no way out. They need root."""
 
+import functools
 import os
 import shutil
 import subprocess
@@ -10,7 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from rig import CACHE, ROOT, run
+from rig import CACHE, ROOT, run, tools
 from rig.cli import wait_for
 
 # Starts it again whenever it ends, as systemd would, but not while there is a file named `away`.
@@ -80,5 +81,20 @@ def restartable_engine():
 
 
 def _require_dockerd():
-    if os.geteuid() or not shutil.which("dockerd"):
-        pytest.skip("A second engine needs root and dockerd.")
+    if problem := _why_no_engine():
+        pytest.skip(problem)
+
+
+@functools.cache
+def _why_no_engine():
+    """By starting one: Docker comes in parts, and a sandbox may forbid what it needs."""
+    programs = ("dockerd", "docker", "ip", "nsenter", "unshare")
+    if missing := ["root"] * bool(os.geteuid()) + [p for p in programs if not shutil.which(p)]:
+        return f"A second engine needs {', '.join(missing)}."
+    tools.install()  # its Compose, whether or not this machine's Docker has one
+    env = {**os.environ, "LLAMADEPLOY_TEST_CACHE": str(CACHE)}
+    try:
+        run(ROOT / ".ci" / "engine", "--empty", "docker", "compose", "version", env=env)
+    except RuntimeError as error:
+        return f"A second engine does not start here: {str(error)[-300:]}"
+    return None

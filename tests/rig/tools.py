@@ -5,19 +5,25 @@ import shutil
 
 from llamadeploy.image import conda
 from llamadeploy.report import SILENT
-from rig import CACHE
+from rig import CACHE, announced
 
 # GCC 13 is the newest that CUDA 12.4 accepts.
 _BASICS = {"c++": "gxx 13.*", "cmake": "cmake", "curl": "curl", "git": "git", "ninja": "ninja"}
 
 
+def _install(specs, prefix):
+    if not conda.marker(prefix).exists():
+        with announced(f"Installing {', '.join(specs)} from conda-forge", prefix):
+            conda.install(specs, prefix, SILENT)
+
+
 def install():
     """What CI needs and Debian lacks, or has too old."""
-    conda.install(["docker-compose", "actionlint"], CACHE / "tools", SILENT)
+    _install(["docker-compose", "actionlint"], CACHE / "tools")
 
 
 def caddy():
-    conda.install(["caddy 2.11.*"], CACHE / "caddy", SILENT)
+    _install(["caddy 2.11.*"], CACHE / "caddy")
     return CACHE / "caddy" / "bin" / "caddy"
 
 
@@ -25,5 +31,5 @@ def supply_basics():
     """Put whichever of the tests' everyday tools this machine lacks at the end of PATH."""
     if missing := [program for program in _BASICS if not shutil.which(program)]:
         prefix = CACHE / "-".join(["basics", *missing]).replace("+", "x")
-        conda.install([_BASICS[program] for program in missing], prefix, SILENT)
+        _install([_BASICS[program] for program in missing], prefix)
         os.environ["PATH"] += f"{os.pathsep}{prefix / 'bin'}"
