@@ -5,7 +5,20 @@ set -eu
 here=$(dirname "$0") source=$1 out=$2
 build=$out.build
 
-[ -d "$source" ] || sh "$here/fetch.sh" "$source"
+# llamadeploy compiles before `docker build`, so that it can resume, and leaves the result here.
+if [ -d "$here/compiled" ]; then
+    mkdir -p "$out"
+    exec cp -RP "$here/compiled/." "$out"
+fi
+
+# A compiler that outlived its parent may still be at work there.
+mkdir -p "$build"
+exec 9<"$build"
+flock 9
+rm -f "$build/succeeded"
+
+[ -d "$source" ] || export LLAMA_REF="${LLAMA_REF:-$(cat "$here/llama-ref")}"
+sh "$here/fetch.sh" "$source"
 sh "$here/configure.sh" "$source" "$build"
 
 # nvcc takes up to 2 GiB a job, and a Jetson that overcommits freezes.
@@ -30,4 +43,6 @@ done
 
 mkdir -p "$out"
 cp -P "$build"/bin/llama-server "$build"/bin/llama-fit-params "$build"/bin/*.so* "$out"
+[ ! -f "$source/LICENSE" ] || cp "$source/LICENSE" "$out"
+chmod -R a+rX "$out"
 rm -rf "$build"

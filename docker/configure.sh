@@ -24,6 +24,8 @@ if [ -n "${CUDA_ARCH:-}" ]; then
     # There is no driver to link against while an image is built.
     set -- "$@" -DGGML_CUDA=ON -DGGML_CUDA_NCCL=OFF "-DCMAKE_CUDA_ARCHITECTURES=$archs" \
         -DCMAKE_EXE_LINKER_FLAGS=-Wl,--allow-shlib-undefined
+    # Each memory pool would reserve 32 GiB of addresses, of which an Orin runs out.
+    case ";$archs;" in *";87-real;"*) set -- "$@" -DGGML_CUDA_NO_VMM=ON ;; esac
 fi
 
 if [ -z "${CPU_CODE:-}" ]; then

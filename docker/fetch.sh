@@ -1,7 +1,8 @@
 #!/bin/sh
-# fetch.sh SOURCE: check llama.cpp out at $LLAMA_REF.
+# fetch.sh SOURCE: check llama.cpp out at $LLAMA_REF, unless SOURCE is there.
 set -eu
-source=$1
+[ ! -d "$1" ] || exit 0
+source=$1.partial # so that one that was cut off is not taken for whole
 repository=${LLAMA_REPOSITORY:-https://github.com/ggml-org/llama.cpp}
 
 fetch() {
@@ -14,7 +15,9 @@ fetch() {
     fi
 }
 
+rm -rf "$source"
 fetch || {
     echo "error: could not fetch llama.cpp $LLAMA_REF from $repository" >&2
     exit 1
 }
+mv "$source" "$1"

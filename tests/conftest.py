@@ -2,8 +2,10 @@ import os
 from types import SimpleNamespace
 
 import pytest
+import rig
 from rig import CACHE, images, llama, tools
-from rig.cli import Cli, free_port, identity
+from rig.cli import NOWHERE, Cli, free_port, identity
+from rig.github import GitHub
 from rig.hub import Hub
 
 from llamadeploy.deploy.lifecycle import down
@@ -15,6 +17,7 @@ RUNTIMES = ["native", pytest.param("docker", marks=pytest.mark.engine)]
 
 
 def pytest_configure():
+    rig.terminal = os.fdopen(os.dup(2), "w")  # nothing is captured at this point
     tools.supply_basics()
 
 
@@ -40,6 +43,7 @@ def _private_home(tmp_path, monkeypatch):
         if not name.startswith("LLAMADEPLOY_TEST_"):
             monkeypatch.delenv(name)
     monkeypatch.setenv("LLAMADEPLOY_HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("LLAMADEPLOY_GITHUB_URL", NOWHERE)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setenv("LLAMADEPLOY_TEST_CACHE", str(CACHE))  # which that would move too
 
@@ -60,6 +64,14 @@ def hub(cli):
     cli.env["HF_ENDPOINT"] = hub.url
     yield hub
     hub.close()
+
+
+@pytest.fixture
+def github(cli, tmp_path):
+    github = GitHub(tmp_path / "github")
+    github.serve(cli)
+    yield github
+    github.close()
 
 
 @pytest.fixture(scope="session")

@@ -16,11 +16,12 @@ from rig.cli import free_port, wait_for
 from llamadeploy.host.facts import Host
 from llamadeploy.image import labels, targets
 from llamadeploy.image.recipe import BuildOptions, jobs_for, make_recipe
+from llamadeploy.settings import DEFAULT_LLAMA_REF
 
 TOY = ROOT / "tests" / "rig" / "toy"
 on_amd64 = pytest.mark.skipif(platform.machine() != "x86_64", reason="The toolkits are amd64's.")
 can_make_bases = pytest.mark.skipif(
-    os.geteuid() != 0 or not shutil.which("debootstrap"),
+    not images.can_make_bases(),
     reason="The stand-in bases need root and debootstrap.",
 )
 
@@ -49,7 +50,7 @@ def recipe_for(name):
 def test_dry_run_and_the_dockerfiles_own_defaults_agree(cli, target, dockerfile, cpu_arch, base):
     plan = cli.json("build", "--target", target, "--dry-run")
     assert (plan["dockerfile"], plan["platform"]) == (dockerfile, f"linux/{cpu_arch}")
-    assert plan["tag"] == f"llamadeploy:{target}-b10068"
+    assert plan["tag"] == f"llamadeploy:{target}-{DEFAULT_LLAMA_REF}"
     args = plan["build_args"]
     assert (args["BASE_IMAGE"], args["CUDA_ARCH"]) == (base, f"{target[3:]}-real")
     declared = re.findall(r"(?m)^ARG (\w+)(?:=(.*))?", (ROOT / dockerfile).read_text())
@@ -101,6 +102,7 @@ def test_ggmls_cuda_code_compiles_for_the_arch_on_its_toolkit(name):
         run("ninja", "-C", build, built.relative_to(build), env=env)
         assert set(re.findall(r"sm_\d+", run("cuobjdump", "--list-elf", built, env=env))) == {name}
         assert ".ptx" not in run("cuobjdump", "--list-ptx", built, env=env)
+    assert ("-DGGML_CUDA_NO_VMM" in (build / "build.ninja").read_text()) == (name == "sm_87")
 
 
 @pytest.mark.skipif(not shutil.which("aarch64-linux-gnu-g++"), reason="No aarch64 cross-compiler.")
@@ -175,6 +177,7 @@ class TestDockerfiles:
         tag = f"llamadeploy-test/toy:{name}"
         base, runtime = images.cuda_base(target.cuda_version), images.debian_base("runtime")
         args = [f"--build-arg=BASE_IMAGE={base}", f"--build-arg=RUNTIME_IMAGE={runtime}"]
+        args.append(f"--build-arg=LLAMA_REF={DEFAULT_LLAMA_REF}")
         run("docker", "build", "--no-cache", "--tag", tag, *args, tmp_path)
         try:
             (image,) = json.loads(run("docker", "inspect", tag))
@@ -182,7 +185,7 @@ class TestDockerfiles:
             labels.require_fit(tag, config["Labels"], target, None)
             assert config["Labels"].items() <= recipe_for(name).labels.items()
             assert config["User"] == "65532:65532" and "curl" in config["Healthcheck"]["Test"]
-            assert run("docker", "run", "--rm", tag) == "version: 10068\n"
+            assert run("docker", "run", "--rm", tag) == f"version: {DEFAULT_LLAMA_REF[1:]}\n"
             held = run("docker", "run", "--rm", "--entrypoint", "ls", tag, "/app").split()
             cudart = f"libcudart.so.{target.cuda[0]}"
             assert held == [cudart, "libggml-cuda.so", "llama-fit-params", "llama-server"]
@@ -203,7 +206,7 @@ class TestDockerfiles:
             options = ["--target", "sm_86+sm_89", "--source", TOY, "--registry", f"{address}/me"]
             built = cli.json("build", *bases, *options, "--push")
             assert built["tag"] == f"{address}/me:sm_86-sm_89-source"
-            assert "minutes" in cli.said and "FROM" in cli.said
+            assert "minutes" in cli.said and "FROM" not in cli.said
             assert "FROM" in Path(built["log"]).read_text()
             run("docker", "rmi", built["tag"])
             run("docker", "pull", built["tag"])

@@ -599,7 +599,7 @@ def test_the_image_is_the_targets_and_not_this_machines(tmp_path, engine, monkey
     def bundled(made_for, **settings):
         return manifest.parse(unpack(with_image(tmp_path, made_for, **settings))[0][1]).image.id
 
-    orin = {"arch": "87-real", "cuda": "12.6", "jetpack": "6", "ref": "b10068"}
+    orin = {"arch": "87-real", "cuda": "12.6", "jetpack": "6", "ref": "b12651"}
     wanted = import_image("llamadeploy-test/b:orin", "arm64", **orin)
     import_image("llamadeploy-test/b:orin-amd64", "amd64", **orin)
     import_image("llamadeploy-test/b:orin-native", "arm64", **orin)
@@ -616,7 +616,7 @@ def test_the_image_is_the_targets_and_not_this_machines(tmp_path, engine, monkey
         supply.foresee(supply.supplier_for(Profile(model="m"), Settings(target="sm_89"), d))[0]
         for d in (None, 570)
     ]
-    assert names == ["llamadeploy:sm_89-b10068", "ghcr.io/ggml-org/llama.cpp:server-cuda-b10068"]
+    assert names == ["llamadeploy:sm_89-b12651", "ghcr.io/ggml-org/llama.cpp:server-cuda-b12679"]
 
 
 @pytest.mark.engine
@@ -626,7 +626,7 @@ def test_pulling_for_another_arch_leaves_the_local_tag_alone(tmp_path, cli, engi
     address = f"127.0.0.1:{free_port()}"
     folder = {"filesystem": {"rootdirectory": str(tmp_path / "registry")}}
     config = cli.profile("registry", version=0.1, storage=folder, http={"addr": address})
-    name = f"{address}/me:sm_110-b10068"
+    name = f"{address}/me:sm_110-b12651"
     with subprocess.Popen(
         ["docker-registry", "serve", config], stderr=subprocess.DEVNULL
     ) as served:

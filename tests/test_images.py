@@ -6,7 +6,7 @@ import subprocess
 import pytest
 from docker.context import ContextAPI
 from rig import hosts, images, llama, run
-from rig.cli import free_port
+from rig.cli import NOWHERE, free_port
 
 from llamadeploy import process
 from llamadeploy.deploy import lifecycle, storage
@@ -18,7 +18,7 @@ from llamadeploy.image import build, choose, labels, replaced, targets
 from llamadeploy.plan import render
 from llamadeploy.profile.loader import load
 from llamadeploy.report import SILENT
-from llamadeploy.settings import Choices, Settings
+from llamadeploy.settings import DEFAULT_LLAMA_REF, Choices, Settings
 
 
 def marks(arch, cuda="12.4", jetpack=""):
@@ -59,7 +59,7 @@ def test_labels_against_machines(tmp_path, machine, image, cause):
 def labelled():
     made = []
 
-    def make(name, arch, ref="b10068"):
+    def make(name, arch, ref=DEFAULT_LLAMA_REF):
         label = f"LABEL {labels.ARCH}={arch} {labels.CUDA}=12.4 {labels.REF}={ref}"
         made.append(images.derive(images.server_image(), f"llamadeploy-test/{name}:1", label))
         return made[-1]
@@ -74,7 +74,9 @@ def test_the_order_of_images(tmp_path, labelled, monkeypatch):
     target = targets.for_host(host, host.gpus)
 
     def obtain(**choices):
-        supplier = Supplier(Choices(**choices), target, host, engine, "registry.test/mine")
+        supplier = Supplier(
+            Choices(**choices), target, host, engine, "registry.test/mine", github=NOWHERE
+        )
         return supplier.obtain("docker", SILENT).location
 
     # No registry is within reach, and a real build would take an hour.
@@ -82,24 +84,38 @@ def test_the_order_of_images(tmp_path, labelled, monkeypatch):
         tried.append(name)
         return process.Finished(1, "manifest unknown")
 
-    def make(recipe, reporter):
+    def make(recipe, reporter, meanwhile):
         tried.append(recipe.tag)
         return build.Built(labelled("built", "120-real"), tmp_path)
 
     monkeypatch.setattr(engine, "pull", pull)
     monkeypatch.setattr(build, "build", make)
     labelled("other-gpu", "86-real")
+    old = labelled("old", "120-real", "b10068")
     assert obtain() == "llamadeploy-test/built:1"
     assert tried == [
-        "registry.test/mine:sm_120-b10068",
-        "ghcr.io/ggml-org/llama.cpp:server-cuda-b10068",
-        "llamadeploy:sm_120-b10068",
+        f"registry.test/mine:sm_120-{DEFAULT_LLAMA_REF}",
+        "ghcr.io/ggml-org/llama.cpp:server-cuda-b12679",
+        f"llamadeploy:sm_120-{DEFAULT_LLAMA_REF}",
     ]
-    newer = labelled("newer", "120-real", "b12000")
+    newer = labelled("newer", "120-real", "b13000")
     assert obtain() == newer
-    assert obtain(llama_ref="b10068") == "llamadeploy-test/built:1"
+    assert obtain(llama_ref="b10068") == old
     assert obtain(image=images.server_image()) == images.server_image()
     assert len(tried) == 3
+
+
+@pytest.mark.engine
+def test_with_no_network_an_earlier_default_of_upstreams_still_serves(tmp_path, monkeypatch):
+    engine, old = Engine(), "ghcr.io/ggml-org/llama.cpp:server-b7"
+    monkeypatch.setattr(engine, "pull", lambda *_: process.Finished(1, "no such host"))
+    host, target = hosts.host(tmp_path, "no gpu"), targets.cpu_target()
+    run("docker", "tag", images.server_image(), old)
+    try:
+        supplier = Supplier(Choices(), target, host, engine, None, github=NOWHERE)
+        assert supplier.obtain("docker", SILENT).location == old
+    finally:
+        run("docker", "rmi", old)
 
 
 @pytest.mark.engine
@@ -183,7 +199,9 @@ def test_with_no_cpu_image_to_be_had_only_auto_goes_native(tmp_path, monkeypatch
 
     def obtain(runtime):
         host = hosts.host(tmp_path, "no gpu")
-        supplier = Supplier(Choices(runtime=runtime), targets.cpu_target(), host, engine, None)
+        supplier = Supplier(
+            Choices(runtime=runtime), targets.cpu_target(), host, engine, None, github=NOWHERE
+        )
         return supplier.obtain("docker", SILENT)
 
     assert obtain("auto").location == str(llama.november())

@@ -54,7 +54,7 @@ def test_a_gpu_deployment_asks_for_its_gpus_and_needs_no_spare_one():
     deployment, server = found["Deployment"]["spec"], pod["containers"][0]
     assert deployment["replicas"] == 3
     assert deployment["strategy"]["rollingUpdate"] == {"maxSurge": 0, "maxUnavailable": 1}
-    assert server["image"] == "example.org/me/llama:sm_86-sm_120-b10068"
+    assert server["image"] == "example.org/me/llama:sm_86-sm_120-b12651"
     assert server["resources"] == {"limits": {"nvidia.com/gpu": 2}}
     assert server["args"] == list(spec.plan.args)
     assert "CUDA0,CUDA1" in server["args"] and "--mlock" not in server["args"]

@@ -147,7 +147,7 @@ def test_render_needs_no_engine_or_network_and_quotes_for_a_shell(cli):
     )
     assert value(shlex.split(flags.stdout), "--alias") == "a 'b' $c"
     compose = yaml.safe_load(cli("render", "hf://owner/repo:Q4_K_M", "--target", "sm_110").stdout)
-    assert compose["services"]["server"]["image"] == "llamadeploy:sm_110-b10068"
+    assert compose["services"]["server"]["image"] == "llamadeploy:sm_110-b12651"
 
 
 def test_threads_follow_the_affinity_mask(cli):

@@ -108,9 +108,20 @@ def stream(
             for line in process.stdout or ():
                 on_line(line.rstrip("\n"))
         except BaseException:
-            process.terminate()
+            _end_tree(process.pid)
             raise
     return shell_code(process.returncode)
+
+
+def _end_tree(pid: int) -> None:
+    """A shell script does not pass the signal on to the compiler that it started."""
+    import psutil
+
+    with suppress(psutil.Error):
+        root = psutil.Process(pid)
+        for each in [root, *root.children(recursive=True)]:
+            with suppress(psutil.Error):
+                each.terminate()
 
 
 def as_root(command: Command, *, ask: bool = True) -> Command:

@@ -14,12 +14,17 @@ class Reporter:
         """Something that the user should know, though the work goes on."""
 
     def output(self, line: str) -> None:
-        """A line from a long-running tool, such as a compiler."""
+        """A line from a long-running tool, such as apt."""
 
     @contextmanager
     def transfer(self, name: str, total: int, done: int = 0) -> Iterator[Callable[[int], None]]:
         """Bytes on the move. Call the yielded function with each further count."""
         yield lambda count: None
+
+    @contextmanager
+    def progress(self, name: str) -> Iterator[Callable[[float], None]]:
+        """Other long work. Call the yielded function with the share that is done, from 0 to 1."""
+        yield lambda share: None
 
 
 SILENT = Reporter()

@@ -19,7 +19,9 @@ from pydantic import (
 
 from llamadeploy import paths, userfile
 
-DEFAULT_LLAMA_REF = "b10068"
+# In a file, so that a plain `docker build` has the same default.
+DEFAULT_LLAMA_REF = (paths.shipped_dir() / "docker" / "llama-ref").read_text().strip()
+GITHUB = "https://github.com"
 DEFAULT_PORT = 8089
 LOOPBACK = "127.0.0.1"
 
@@ -72,11 +74,12 @@ def _gpus(value: Any) -> Any:
 Program = Annotated[Path, AfterValidator(_program)]
 File = Annotated[Path, AfterValidator(_file)]
 HostName = Annotated[str, matching(r"[\w*][\w.:-]*", "a host's name or address")]
+Url = Annotated[str, matching(r"https?://\S+", "an http or https URL")]
 Port = Annotated[int, Field(ge=1, le=65535)]
 GroupId = Annotated[int, Field(ge=0, lt=2**31)]
 Address = Annotated[str, AfterValidator(_address)]
 LlamaRef = Annotated[
-    str, matching(r"\w[\w./-]{0,254}", "a llama.cpp tag or commit, such as b10068")
+    str, matching(r"\w[\w./-]{0,254}", f"a llama.cpp tag or commit, such as {DEFAULT_LLAMA_REF}")
 ]
 ImageName = Annotated[str, matching(r"[a-z0-9\[][\w.:/@\[\]-]*", "an image name, such as repo:tag")]
 Name = Annotated[str, matching(r"[a-z0-9][a-z0-9_-]{0,39}", "up to 40 of a-z, 0-9, - and _")]
@@ -141,11 +144,12 @@ class Settings(Choices, ClusterChoices):
 
     name: Name = "default"
     registry: ImageName | None = None
+    github_url: Annotated[Url, AfterValidator(lambda url: url.rstrip("/"))] = GITHUB
     profile_dirs: tuple[Path, ...] = ()
     start_timeout: float = Field(900, gt=0)
     probe_timeout: float = Field(600, gt=0, le=1e9)  # a socket takes no more
     hang_timeout: float = Field(180, gt=0)
-    webhook: Annotated[str, matching(r"https?://\S+", "an http or https URL")] | None = None
+    webhook: Url | None = None
     start_at_boot: bool = True
     drain_timeout: float = Field(60, ge=0)
     hold_timeout: float = Field(900, gt=0, le=86400)

@@ -9,13 +9,14 @@ from rig import cuda, images, llama, provision, ssh, tools
 tools.supply_basics()
 tools.install()
 tools.caddy()
+llama.source_commit()
 llama.november()
 llama.b9222()
 llama.models()
 if platform.machine() == "x86_64":
     for version in cuda.VERSIONS:
         cuda.toolkit(version)
-if os.geteuid() == 0 and shutil.which("debootstrap"):
+if images.can_make_bases():
     images.debian("build")
     images.debian("runtime")
 if os.geteuid() == 0 and shutil.which("apt-get"):

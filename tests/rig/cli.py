@@ -13,6 +13,8 @@ import httpx
 import psutil
 import yaml
 
+NOWHERE = "http://127.0.0.1:9"
+
 
 def free_port():
     with socket.socket() as probe:
@@ -73,7 +75,8 @@ class Cli:
             "LLAMADEPLOY_START_AT_BOOT": "false",
             "XDG_CACHE_HOME": str(folder / "cache"),
             "HF_HOME": str(folder / "hf"),
-            "HF_ENDPOINT": "http://127.0.0.1:9",
+            "HF_ENDPOINT": NOWHERE,
+            "LLAMADEPLOY_GITHUB_URL": NOWHERE,
         }
         self.env.pop("PYTHONDONTWRITEBYTECODE", None)  # hundreds of starts would each compile
 

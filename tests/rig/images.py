@@ -1,5 +1,6 @@
 """Images made from this machine's own files, since the tests pull nothing from a registry."""
 
+import os
 import re
 import shutil
 import subprocess
@@ -50,7 +51,7 @@ def derive(base, name, *instructions, files=None):
     return name
 
 
-@cached("debian-{}")
+@cached("debian-{}", "Bootstrapping Debian for a {} image")
 def debian(folder, kind):
     """Needs root and debootstrap."""
     packages = _BUILD_PACKAGES if kind == "build" else _RUNTIME_PACKAGES
@@ -59,6 +60,10 @@ def debian(folder, kind):
         package.unlink()
     for listing in folder.glob("var/lib/apt/lists/*_*"):
         listing.unlink()
+
+
+def can_make_bases():
+    return os.geteuid() == 0 and shutil.which("debootstrap")
 
 
 def debian_base(kind):

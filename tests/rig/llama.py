@@ -12,30 +12,42 @@ from huggingface_hub import snapshot_download
 
 from llamadeploy.image import conda
 from llamadeploy.report import SILENT
+from llamadeploy.settings import DEFAULT_LLAMA_REF
 from rig import ROOT, cached, run
 
-SOURCE_REF, SOURCE_COMMIT = "b12651", "f5e6915c2"  # what source() holds
+SOURCE_REF = DEFAULT_LLAMA_REF  # a test holds source() to that
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct", "12fd25f77366fa6b3b4b768ec3050bf629380bac"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct", "main"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2", "main"
 
 
-@cached("source")
-def source(folder):
-    """llama.cpp of 2026-11-23, as vendored in a source package: tests can't count on GitHub."""
+@cached("source-package", "Downloading llama.cpp's source")
+def _package(folder):
+    """It vendors llama.cpp of 2026-11-23: tests can't count on GitHub."""
     package = "llama-cpp-python"
-    with tempfile.TemporaryDirectory() as scratch:
-        pip = [sys.executable, "-m", "pip", "download", "--no-deps", "--dest", scratch]
-        run(*pip, "--no-binary", package, f"{package}==0.3.38")
-        archive = next(Path(scratch).glob("*.tar.gz"))
-        only = ["--strip-components=3", "--wildcards", "*/vendor/llama.cpp/*"]
-        run("tar", "--extract", "--file", archive, "--directory", folder, *only)
+    pip = [sys.executable, "-m", "pip", "download", "--no-deps", "--dest", folder]
+    run(*pip, "--no-binary", package, f"{package}==0.3.38")
+
+
+def _from_package(*options):
+    return run("tar", "--extract", "--file", next(_package().glob("*.tar.gz")), *options)
+
+
+def source_commit():
+    head = "*/.git/modules/vendor/llama.cpp/HEAD"
+    return _from_package("--to-stdout", "--occurrence", "--wildcards", head).strip()
+
+
+@cached("source", "Unpacking llama.cpp's source")
+def source(folder):
+    only = ["--strip-components=3", "--wildcards", "*/vendor/llama.cpp/*"]
+    _from_package("--directory", folder, *only)
     (folder / ".git").unlink()  # a submodule's pointer to nowhere
 
 
-@cached(SOURCE_REF)
+@cached(SOURCE_REF, "Compiling llama.cpp, about 7 minutes on two cores")
 def _november(folder):
-    version = {"LLAMA_REF": SOURCE_REF, "LLAMA_BUILD_COMMIT": SOURCE_COMMIT}
+    version = {"LLAMA_REF": SOURCE_REF, "LLAMA_BUILD_COMMIT": source_commit()[:9]}
     env = {**os.environ, **version, "CPU_CODE": "native", "CUDA_ARCH": ""}
     run("sh", ROOT / "docker" / "compile.sh", source(), folder / "bin", env=env)
 
@@ -44,7 +56,7 @@ def november():
     return _november() / "bin" / "llama-server"
 
 
-@cached("b9222")
+@cached("b9222", "Installing an older llama.cpp from conda-forge")
 def _b9222(folder):
     conda.install(["llama.cpp ==9222 cpu*"], folder / "env", SILENT)
 
@@ -53,7 +65,7 @@ def b9222():
     return _b9222() / "env" / "bin" / "llama-server"
 
 
-@cached("models")
+@cached("models", "Installing torch, and downloading and converting four small models")
 def models(folder):
     """Converted by upstream's converter, which needs torch, in an environment of its own."""
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:

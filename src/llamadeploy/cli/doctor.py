@@ -37,7 +37,10 @@ def doctor(
         )
     settings, host = options.settings_from(context), detect()
     checks = list(run_checks(settings, host))
-    facts: dict[str, object] = {"checks": [check.model_dump() for check in checks]}
+    facts: dict[str, object] = {
+        "checks": [check.model_dump() for check in checks],
+        "advisories": [each.model_dump() for check in checks for each in check.advisories],
+    }
     if not as_json:
         rows: list[tuple[str, ...]] = []
         for check in checks:

@@ -4,9 +4,10 @@ import shlex
 from typing import TYPE_CHECKING, Any
 
 from llamadeploy.cli import output
+from llamadeploy.report import human_size
 
 if TYPE_CHECKING:
-    from llamadeploy.plan.plan import Plan
+    from llamadeploy.plan.plan import Plan, Supply
 
 
 def foreseen(plan: "Plan") -> dict[str, Any]:
@@ -16,7 +17,9 @@ def foreseen(plan: "Plan") -> dict[str, Any]:
 
 
 def show_plan(plan: "Plan", as_json: bool, **more: object) -> None:
+    supply = plan.server.supply
     if as_json:
+        more["supply"] = supply and supply.model_dump()
         output.json_result({**foreseen(plan), **more, "plan": plan.model_dump(mode="json")})
         return
     what = f"a {plan.profile}" if plan.models else plan.profile
@@ -26,7 +29,17 @@ def show_plan(plan: "Plan", as_json: bool, **more: object) -> None:
         [
             ("Would serve", f"{what} on {plan.device} at {where}"),
             *(("Would fetch", w.source) for w in plan.weights if not w.path.exists()),
+            *([_supply_row(supply)] if supply else []),
             ("Would run", f"{plan.server.location} ({plan.server.runtime})"),
             ("With", shlex.join(plan.args)),
         ]
     )
+
+
+def _supply_row(supply: "Supply") -> tuple[str, str]:
+    what = f"llama.cpp {supply.version or 'of an unknown build'} from {supply.source}"
+    if supply.compile_time:
+        return "Would compile", f"{what}: {supply.compile_time}"
+    if not supply.size:
+        return "Would use", f"{what}, which is here"
+    return "Would get", f"{what} ({human_size(supply.size)})"

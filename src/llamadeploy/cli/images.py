@@ -60,6 +60,7 @@ def build(
     """Build llama-server for this machine's GPU, or for a --target."""
     from llamadeploy.deploy.building import plan_build, run_build
     from llamadeploy.image.recipe import BuildOptions
+    from llamadeploy.image.version import is_outdated
 
     chosen = BuildOptions(
         source=source,
@@ -90,4 +91,6 @@ def build(
     output.table([(key, str(value)) for key, value in shown.items() if value])
     if not dry_run:
         runtime_option = "" if in_container else " --runtime native"
-        output.reporter.step(f"`llamadeploy up PROFILE{runtime_option}` now runs it where it fits")
+        ref_option = f" --llama-ref {recipe.ref}" if is_outdated(recipe.ref) else ""
+        command = f"llamadeploy up PROFILE{runtime_option}{ref_option}"
+        output.reporter.step(f"`{command}` now runs it where it fits")

@@ -125,19 +125,28 @@ class _Terminal(Reporter):
             self.step(f"{name} ({human_size(total - done)})")
             yield lambda count: None
             return
-        from rich import console, progress
+        from llamadeploy.cli.bars import bar
 
-        with progress.Progress(
-            progress.TextColumn("- {task.description}", markup=False),
-            progress.BarColumn(),
-            progress.DownloadColumn(),
-            progress.TransferSpeedColumn(),
-            progress.TimeRemainingColumn(),
-            console=console.Console(stderr=True),
-        ) as bar:
-            label = name if len(name) <= 32 else f"{name[:31]}…"  # so that the bar fits 80 columns
-            task = bar.add_task(_one_line(label), total=total, completed=done)
-            yield lambda count: bar.advance(task, count)
+        with bar(_one_line(name), total, done, of_bytes=True) as update:
+            yield lambda count: update(advance=count)
+
+    @contextmanager
+    def progress(self, name: str) -> Iterator[Callable[[float], None]]:
+        if sys.stderr.isatty():
+            from llamadeploy.cli.bars import bar
+
+            with bar(_one_line(name), 1, 0, of_bytes=False) as update:
+                yield lambda share: update(completed=share)
+            return
+        said = 0
+
+        def in_tenths(share: float) -> None:
+            nonlocal said
+            if int(share * 10) > said:
+                said = int(share * 10)
+                self.step(f"{name}: {said * 10}%")
+
+        yield in_tenths
 
 
 reporter = _Terminal()

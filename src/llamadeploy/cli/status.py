@@ -85,6 +85,10 @@ def show_proven(found: "Status", as_json: bool, model: "RoutedModel | None" = No
 
 
 def show_status(found: "Status", as_json: bool, more: Sequence[tuple[str, str]] = ()) -> None:
+    if found.advisories and found.phase != "stopped":
+        from llamadeploy.image.advisories import FIX, in_words
+
+        output.reporter.warn(f"{in_words(found.llama_build, found.advisories)} {FIX}")
     if as_json:
         output.json_result(found.model_dump(mode="json"))
         return
@@ -97,13 +101,14 @@ def show_status(found: "Status", as_json: bool, more: Sequence[tuple[str, str]] 
     speed = f" at {proof.tok_s:g} tok/s" if proof.tok_s else ""
     weights = f", holding {proof.gpu_weights_mib:.0f} MiB of weights"
     local = found.bind in (None, "127.0.0.1") or f"{found.bind}" in f"{found.url}"
+    build = f"b{found.llama_build}" if found.llama_build else "of an unknown build"
     rows = {
         "Profile": f"{found.profile} ({found.phase} {found.switching_to or ''}".strip() + ")",
         "URL": f"{found.url}"
         + ("" if local else f" (on {found.bind})")
         + (", through the gateway" if found.gateway else ""),
         "Device": ", ".join(found.gpus) + weights if found.gpus else "CPU",
-        "Server": f"{found.server} ({found.runtime}, llama.cpp {proof.llama_build})",
+        "Server": f"{found.server} ({found.runtime}, llama.cpp {build})",
         "Models": ", ".join(found.models),
         "Uptime": None if found.uptime_s is None else str(timedelta(seconds=found.uptime_s)),
         "Requests": _requests(found),

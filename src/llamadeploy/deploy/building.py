@@ -35,7 +35,12 @@ def plan_build(settings: Settings, options: BuildOptions, *, push: bool = False)
     if push and not settings.registry:
         fix = "Pass --registry, such as registry.example.org/me/llama-server."
         raise InvalidInput("invalid-usage", "--push has nowhere to push to.", fix)
-    options = replace(options, llama_ref=settings.llama_ref, repository=settings.registry)
+    options = replace(
+        options,
+        llama_ref=settings.llama_ref,
+        repository=settings.registry,
+        github=settings.github_url,
+    )
     here = not named or (not push and {gpu.arch for gpu in host.gpus} == set(target.archs))
     return make_recipe(target, options, host, in_container=in_container, for_this_host=here)
 

@@ -14,7 +14,7 @@ from llamadeploy.host.facts import Host
 from llamadeploy.image import targets
 from llamadeploy.plan import dialect
 from llamadeploy.plan.make import make_plan
-from llamadeploy.plan.plan import Device, Plan, RuntimeName
+from llamadeploy.plan.plan import Device, Plan, RuntimeName, Server
 from llamadeploy.profile.loader import Loaded
 from llamadeploy.profile.schema import Profile
 from llamadeploy.report import SILENT, Reporter
@@ -79,7 +79,9 @@ def foresee_survey(
         device, target = devices.on_this_host(choices, host, native=runtime == "native")
     if runtime == "docker":
         choices = network.foresee(choices, target, deployment.engine, host, reporter)
-    supplier = Supplier(choices, target, host, deployment.engine, settings.registry)
+    supplier = Supplier(
+        choices, target, host, deployment.engine, settings.registry, github=settings.github_url
+    )
     return Survey(runtime, device, endpoint_for(choices, deployment), supplier)
 
 
@@ -98,22 +100,29 @@ def dry_run(
     store.locate(loaded.profile.local_sources(), reporter)
     if serving := deployment.read().serving:
         reporter.step(f"Would replace {serving.plan.profile}, unless nothing differs")
-    return foresee(loaded, found, deployment, reporter, look_around=True)
+    server = found.supplier.preview(found.runtime, reporter)
+    return foresee(loaded, found, deployment, reporter, look_around=True, server=server)
 
 
 def foresee(
-    loaded: Loaded, found: Survey, deployment: Deployment, reporter: Reporter, *, look_around: bool
+    loaded: Loaded,
+    found: Survey,
+    deployment: Deployment,
+    reporter: Reporter,
+    *,
+    look_around: bool,
+    server: Server | None = None,
 ) -> Plan:
     weights = [
         store.expected(role, source)
         for role, source in loaded.profile.sources().items()
         if not (role == loaded.optional and store.known_gone(role, source))
     ]
-    server = found.supplier.foresee(found.runtime, look_around=look_around)
+    server = server or found.supplier.foresee(found.runtime, look_around=look_around)
     profile = _placed(loaded, found, deployment, reporter, look_around=look_around)
     site = found.site(server, weights, deployment, reporter)
     sketch = make_plan(loaded.name, profile, weights, site, dialect.ANY)
-    runtime = deployment.runtime(found.runtime)
+    runtime = deployment.runtime(server.runtime)
     flags = preflight.foresee_dialect(runtime, sketch, found.supplier.ref, reporter)
     return make_plan(loaded.name, profile, weights, site, flags)
 

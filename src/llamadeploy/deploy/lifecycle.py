@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import get_args
 
-from llamadeploy.deploy import boot
+from llamadeploy.deploy import boot, notices
 from llamadeploy.deploy.choices import ADDRESS, Resolved, resolve, say_if_address_stays
 from llamadeploy.deploy.preflight import require_weights
 from llamadeploy.deploy.prepare import Survey, prepare, require_port, survey
@@ -68,9 +68,8 @@ def look_ahead(
 
 
 def serve(plan: Plan, resolved: Resolved, transaction: Transaction) -> Status:
-    if not (plan.endpoint.loopback or plan.endpoint.key_file):
-        bind = plan.endpoint.bind
-        transaction.reporter.warn(f"With no key, anyone who can reach {bind} can use it.")
+    notices.say_who_may_enter(plan, transaction.reporter)
+    notices.say_if_build_moves(plan, resolved.choices, transaction.deployment, transaction.reporter)
     if not _already_serves(plan, resolved.options, transaction):
         transaction.replace(plan, resolved.options)
     _set_boot(plan, transaction)

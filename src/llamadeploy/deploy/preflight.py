@@ -5,6 +5,7 @@ import re
 from llamadeploy import files, paths
 from llamadeploy.diagnose.matcher import explain
 from llamadeploy.errors import Failure
+from llamadeploy.image.version import build_number
 from llamadeploy.plan import dialect
 from llamadeploy.plan.plan import Plan
 from llamadeploy.process import Finished
@@ -33,12 +34,17 @@ def foresee_dialect(
     runtime: Runtime, sketch: Plan, llama_ref: str, reporter: Reporter
 ) -> dialect.Dialect:
     """The binary's own, if it is here and runs."""
-    assumed = dialect.for_ref(llama_ref)
+    supply = sketch.server.supply
+    assumed = dialect.for_ref((supply and supply.version) or llama_ref)
     try:
         return read_dialect(runtime, sketch) if sketch.server.id else assumed
     except Failure as failure:
         reporter.warn(f"{failure.message} These flags are for {assumed.name}.")
         return assumed
+
+
+def read_build(runtime: Runtime, plan: Plan) -> int | None:
+    return build_number(runtime.execute(plan.bare(), ["--version"]).output, plan.server.binary)
 
 
 def require_weights(plan: Plan) -> None:

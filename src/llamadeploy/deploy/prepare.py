@@ -4,17 +4,19 @@ import os
 import stat
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
+from llamadeploy.deploy import architectures, fitting, gateway, network, preflight
 from llamadeploy.deploy import device as devices
-from llamadeploy.deploy import fitting, gateway, network, preflight
 from llamadeploy.deploy.choices import endpoint_for
+from llamadeploy.deploy.head_start import head_start
 from llamadeploy.deploy.state import Deployment
 from llamadeploy.deploy.supplier import Supplier, choose_runtime
 from llamadeploy.errors import Failure, InvalidInput
 from llamadeploy.host import ports
 from llamadeploy.host.facts import Host
 from llamadeploy.image import targets
-from llamadeploy.plan import dialect
+from llamadeploy.plan import dialect, origins
 from llamadeploy.plan.make import Site, make_plan, wants_mlock
 from llamadeploy.plan.plan import Device, Endpoint, Gateway, Plan, RuntimeName, Server
 from llamadeploy.profile.loader import Loaded
@@ -40,8 +42,15 @@ class Survey:
         self, server: Server, weights: Sequence[Weight], deployment: Deployment, reporter: Reporter
     ) -> Site:
         cores = self.supplier.host.cores or None
+        serving = deployment.read().serving
         site = Site(
-            deployment.name, server, self.device, self.endpoint, deployment.slots_dir, cores
+            deployment.name,
+            server,
+            self.device,
+            self.endpoint,
+            deployment.slots_dir,
+            cores,
+            limit_origins=origins.needs_limit(self.endpoint, serving.plan if serving else None),
         )
         if server.runtime == "native":
             return site
@@ -102,7 +111,9 @@ def survey(
     in_front = gateway.describe(choices, settings, deployment, held_gateway)
     endpoint = endpoint_for(choices, deployment, in_front)
     require_port(endpoint, deployment)
-    supplier = Supplier(choices, target, host, deployment.engine, settings.registry)
+    supplier = Supplier(
+        choices, target, host, deployment.engine, settings.registry, github=settings.github_url
+    )
     return Survey(runtime, device, endpoint, supplier)
 
 
@@ -122,7 +133,9 @@ def prepare(
     )
     if found.endpoint.gateway:
         gateway.provide(found.endpoint.gateway, found.supplier.choices, deployment, reporter)
-    server = found.supplier.obtain(found.runtime, reporter)
+    server = found.supplier.obtain(
+        found.runtime, reporter, partial(head_start, [located], reporter)
+    )
     site = found.site(server, [item.weight for item in located], deployment, reporter)
     return check(loaded.name, fitted, located, site, deployment, host, reporter).fetch(reporter)
 
@@ -144,6 +157,9 @@ def check(
     # Enough of a plan to ask the binary what it can do.
     sketch = Checked(name, fitted, located, site, dialect.ANY).sketch()
     flags = preflight.read_dialect(runtime, sketch)
+    serving = deployment.read().serving
+    if not (serving and _loads_the_same(serving.plan, sketch)):
+        architectures.require_in_server(located, sketch, deployment)
     if wants_mlock(fitted.profile) and not _may_lock(sketch, deployment, host):
         reporter.warn(
             "The server may not lock that much memory here (memlock limit), so it runs without "
@@ -153,7 +169,6 @@ def check(
     checked = Checked(name, fitted, located, site, flags)
     sketch = checked.sketch()
     deployment.provide_for(sketch)
-    serving = deployment.read().serving
     old = serving.plan if serving and deployment.is_running(serving.plan) else None
     if not old or _invocation(sketch) not in map(_invocation, old.parts):
         preflight.check_flags(runtime, sketch, old_server_running=bool(old))
@@ -197,6 +212,11 @@ def _container_user(weights: Sequence[Weight], rootless: bool, reporter: Reporte
             )
             return f"{owner.st_uid}:{owner.st_gid}"
     return f"{_UID_FOR_ROOT}:{_UID_FOR_ROOT}"
+
+
+def _loads_the_same(proven: Plan, sketch: Plan) -> bool:
+    paths = {weight.path for weight in proven.weights}
+    return proven.server == sketch.server and all(w.path in paths for w in sketch.weights)
 
 
 def _invocation(plan: Plan) -> tuple[object, ...]:

@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from filelock import Timeout
+
 from llamadeploy.deploy import receipts
 from llamadeploy.deploy.state import Deployment
 from llamadeploy.engine import Engine, short_id
-from llamadeploy.image import build, labels, replaced
+from llamadeploy.image import build, download, install, labels, replaced
 from llamadeploy.plan.plan import Plan
 from llamadeploy.weights import unused
 
@@ -34,6 +36,7 @@ def prune(approve: Callable[[list[Leftover]], bool]) -> list[Leftover]:
             locks.enter_context(deployment.locked())  # an `up` may be between fetching and using
             plans += deployment.read().plans
         leftovers = _old_files(plans) + _old_builds(plans) + _old_images(plans)
+        leftovers += _unfinished(locks)
         if leftovers and approve(leftovers):
             for leftover in leftovers:
                 leftover.remove()
@@ -70,6 +73,20 @@ def _old_builds(plans: list[Plan]) -> list[Leftover]:
             old.append(Leftover(str(binary.parent), size, partial(shutil.rmtree, binary.parent)))
         kinds.append(kind)
     return old
+
+
+def _unfinished(locks: ExitStack) -> list[Leftover]:
+    """Compiles and archives that were left for a later command, unless one is at work on them."""
+    folders = {work: build.lock_of(work) for work in build.compiles()}
+    if any(download.folder().glob("*")):
+        folders[download.folder()] = install.lock()
+    left = []
+    for folder, lock in folders.items():
+        with suppress(Timeout):
+            locks.enter_context(lock.acquire(timeout=0))
+            size = sum(file.lstat().st_size for file in folder.rglob("*"))
+            left.append(Leftover(str(folder), size, partial(build.discard, folder)))
+    return left
 
 
 def _old_images(plans: list[Plan]) -> list[Leftover]:

@@ -4,6 +4,7 @@ from datetime import datetime
 
 from pydantic import Field
 
+from llamadeploy.image.version import build_number
 from llamadeploy.plan.plan import Frozen, Plan
 from llamadeploy.server.probes import Answer
 from llamadeploy.settings import Choices
@@ -32,6 +33,11 @@ class Release(Frozen):
     proof: Proof  # from its start: the speed that later ones are held against
     latest_proof: Proof
     options: Choices  # from the command line, kept for the next `up` or `switch`
+
+    @property
+    def build(self) -> int | None:
+        """llama.cpp's build number."""
+        return build_number(self.latest_proof.llama_build, self.plan.server.binary)
 
 
 class State(Frozen):

@@ -11,6 +11,7 @@ from llamadeploy.deploy.records import Proof
 from llamadeploy.deploy.state import Deployment
 from llamadeploy.errors import Failure
 from llamadeploy.host.usage import Usage
+from llamadeploy.image.advisories import Advisory, affecting
 from llamadeploy.plan.plan import Frozen, Plan
 from llamadeploy.server.client import Client
 from llamadeploy.server.load import Load, read_load, total
@@ -31,6 +32,8 @@ class Status(Frozen):
     target: str | None = None
     runtime: str | None = None
     server: str | None = None
+    llama_build: int | None = None  # its number, where that is known
+    advisories: tuple[Advisory, ...] = ()
     bind: str | None = None
     key_file: Path | None = None
     gateway: bool = False
@@ -70,6 +73,8 @@ def status_of(deployment: Deployment) -> Status:
         target=plan.device.target,
         runtime=plan.server.runtime,
         server=plan.server.location,
+        llama_build=state.current.build,
+        advisories=affecting(state.current.build),
         bind=plan.endpoint.bind,
         key_file=plan.endpoint.key_file,
         gateway=bool(gateway),

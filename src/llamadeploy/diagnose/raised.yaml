@@ -1,5 +1,6 @@
 # The causes that llamadeploy finds by its own checks and that causes.yaml lacks: what each means.
 
+archive-damaged: A llama.cpp archive has the wrong hash, or holds a path that it may not.
 bind-address: The machine has no such address to listen on.
 build-failed: The image or binary did not build.
 build-tools-missing: A build with no container lacks a compiler, CMake or git.
@@ -7,6 +8,7 @@ deployment-busy: Another command holds the deployment's lock.
 docker-desktop: Docker Desktop has no GPU for containers, except on Windows with WSL2.
 docker-installing: JetPack's own service is replacing Docker in the background.
 docker-remote: DOCKER_HOST or Docker's context names another machine, which can't mount this one's weights.
+download-failed: A llama.cpp archive is missing, was cut short, or its server can't be reached.
 engine-error: Docker refused a request, or was restarted in mid-switch.
 file-error: A file could not be read or written.
 internal-error: A bug in llamadeploy. LLAMADEPLOY_DEBUG=1 shows the traceback.

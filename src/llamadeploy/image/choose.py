@@ -1,16 +1,21 @@
-"""The order in which images are tried: ours, the registry's, upstream's, and then a build."""
+"""Which images suit a machine: those that are here, the registry's, and upstream's."""
 
+import json
 import re
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from llamadeploy import process
 from llamadeploy.engine import Engine, Image
 from llamadeploy.errors import Failure
-from llamadeploy.image import labels, replaced
+from llamadeploy.image import archives, labels, origin, replaced
 from llamadeploy.image.targets import Target
+from llamadeploy.image.version import build_number, is_outdated, ref_in
 from llamadeploy.process import Finished
 from llamadeploy.report import Reporter
+from llamadeploy.settings import DEFAULT_LLAMA_REF
 
 LOCAL_REPOSITORY = "llamadeploy"
 _UPSTREAM = "ghcr.io/ggml-org/llama.cpp"
@@ -35,9 +40,14 @@ def tag_for(target: Target, ref: str, repository: str | None = None) -> str:
     return f"{repository or LOCAL_REPOSITORY}:{tag}"
 
 
-def upstream_image(target: Target, ref: str, driver: int | None) -> str | None:
-    """Upstream's image for this very build, if it holds machine code that the machine can run."""
-    if not re.fullmatch(r"b\d+", ref) or target.jetpack:
+def upstream_image(target: Target, ref: str | None, driver: int | None) -> str | None:
+    """Upstream's image, if it holds machine code that the machine can run.
+
+    With no `ref`, it is that of the nearest build after the default, which has none itself.
+    """
+    if pinned := archives.release(ref or DEFAULT_LLAMA_REF):
+        ref = None if ref else pinned.nearest_image
+    if not (ref and re.fullmatch(r"b\d+", ref)) or target.jetpack:
         return None
     if not target.archs:
         return f"{_UPSTREAM}:server-{ref}"
@@ -48,14 +58,31 @@ def upstream_image(target: Target, ref: str, driver: int | None) -> str | None:
 
 
 def published_images(
-    target: Target, ref: str, driver: int | None, registry: str | None
+    target: Target, ref: str | None, driver: int | None, registry: str | None
 ) -> list[str]:
-    ours = tag_for(target, ref, registry) if registry and target.archs else None
-    return [name for name in (ours, upstream_image(target, ref, driver)) if name]
+    """For whatever can only pull, the likeliest first: a fork's own registry may be empty."""
+
+    def ours(repository: str | None) -> str | None:
+        return tag_for(target, ref or DEFAULT_LLAMA_REF, repository) if repository else None
+
+    upstreams = upstream_image(target, ref, driver)
+    if not target.archs:
+        names = [upstreams]
+    elif registry:
+        names = [ours(registry), upstreams]
+    else:
+        names = [upstreams, ours(origin.default_registry())]
+    return list(filter(None, names))
 
 
 def local_image(
-    engine: Engine, target: Target, driver: int | None, ref: str | None, *, portable: bool = False
+    engine: Engine,
+    target: Target,
+    driver: int | None,
+    ref: str | None,
+    *,
+    portable: bool = False,
+    outdated: bool = False,
 ) -> Image | None:
     """The newest image of ours that suits the machine. `portable` skips `build --native`'s."""
     return next(
@@ -63,12 +90,43 @@ def local_image(
             image
             for image in engine.images_labelled(labels.ARCH)
             if image.architecture == target.cpu_arch
-            and labels.suits(image.labels, target, driver, ref)
+            and labels.suits(image.labels, target, driver, ref, outdated=outdated)
             and not replaced.is_spare_tag(image.name)
             and not (portable and image.name.endswith("-native"))
         ),
         None,
     )
+
+
+def outdated_image(
+    engine: Engine, target: Target, driver: int | None, *, portable: bool
+) -> Image | None:
+    """One of ours or of upstream's that is here, from before the default llama.cpp."""
+    if ours := local_image(engine, target, driver, None, portable=portable, outdated=True):
+        return ours
+    with engine.api() as api:
+        tags = [tag for image in api.images(_UPSTREAM) for tag in image["RepoTags"] or ()]
+    for tag in sorted(tags, key=lambda tag: -(build_number(ref_in(tag) or "") or 0)):
+        ref = ref_in(tag)
+        if ref and is_outdated(ref) and tag == upstream_image(target, ref, driver):
+            image = engine.image(tag)
+            if image and image.architecture == target.cpu_arch:
+                return image
+    return None
+
+
+def download_size(name: str, target: Target) -> int:
+    """Through the CLI, which knows the user's credentials."""
+    plain = ["--insecure"] if re.match(r"(localhost|127\.0\.0\.1)[:/]", name) else []
+    result = process.run(["docker", "manifest", "inspect", "--verbose", *plain, name], timeout=30)
+    with suppress(ValueError, KeyError):
+        found = json.loads(result.output)
+        for each in found if isinstance(found, list) else [found]:
+            if each["Descriptor"]["platform"]["architecture"] == target.cpu_arch:
+                manifest = each.get("SchemaV2Manifest") or each["OCIManifest"]
+                return sum(int(layer["size"]) for layer in manifest["layers"])
+    message = f"No registry that answers has {name} for {target.cpu_arch}."
+    raise Failure("image-not-found", message, "Check the name and the network.")
 
 
 def pull_foreign(

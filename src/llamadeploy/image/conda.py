@@ -1,18 +1,24 @@
 """conda-forge's llama.cpp and Caddy, installed with no conda present."""
 
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from filelock import FileLock
 
 from llamadeploy import paths
 from llamadeploy.errors import Failure
 from llamadeploy.image.targets import Target
+from llamadeploy.image.version import DEFAULT_BUILD, build_number
 from llamadeploy.report import Reporter
 
+if TYPE_CHECKING:
+    from rattler import RepoDataRecord
+
 # Not every version has a build for every machine. None is newer than the one we test.
-_VERSIONS = ">=7700,<=9222"
+_VERSIONS = f">=7700,<={DEFAULT_BUILD}"
 
 
 def server_path(target: Target) -> Path:
@@ -20,16 +26,37 @@ def server_path(target: Target) -> Path:
 
 
 def install_server(target: Target, reporter: Reporter) -> Path:
-    fix = "Build one with `llamadeploy build --runtime native`, or pass --server-bin."
-    if target.jetpack:
-        raise Failure("server-missing", "conda-forge has no llama.cpp for Jetson.", fix)
     server = server_path(target)
+    with _explained():
+        install(_server_specs(target), server.parents[1], reporter)
+    return server
+
+
+def preview_server(target: Target) -> tuple[str, int]:
+    """The version that `install_server` would give, and the bytes that it would download."""
+    server = server_path(target)
+    if marker(server.parents[1]).exists():
+        return f"b{build_number('', str(server))}", 0
+    import asyncio
+
+    with _explained():
+        records = asyncio.run(_solve(_server_specs(target)))
+    version = next(each.version for each in records if each.name.normalized == "llama.cpp")
+    return f"b{version}", sum(each.size or 0 for each in records)
+
+
+def _server_specs(target: Target) -> list[str]:
+    return [f"llama.cpp {_VERSIONS} {_variant(target)}*"]
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
     try:
-        install([f"llama.cpp {_VERSIONS} {_variant(target)}*"], server.parents[1], reporter)
+        yield
     except Exception as error:  # rattler's errors share no other base
         message = f"Could not install llama.cpp from conda-forge: {error}"
-        raise Failure("server-missing", message, f"Check the network. {fix}") from error
-    return server
+        fix = "Check the network, or pass --server-bin."
+        raise Failure("server-missing", message, fix) from error
 
 
 def caddy_path() -> Path:
@@ -66,9 +93,14 @@ def install(specs: Sequence[str], prefix: Path, reporter: Reporter) -> None:
 async def _install(specs: Sequence[str], prefix: Path) -> None:
     import rattler
 
+    await rattler.install(await _solve(specs), prefix, show_progress=False)
+
+
+async def _solve(specs: Sequence[str]) -> list["RepoDataRecord"]:
+    import rattler
+
     machine = rattler.VirtualPackage.detect()
-    records = await rattler.solve(["conda-forge"], specs, virtual_packages=machine)
-    await rattler.install(records, prefix, show_progress=False)
+    return await rattler.solve(["conda-forge"], specs, virtual_packages=machine)
 
 
 def _variant(target: Target) -> str:

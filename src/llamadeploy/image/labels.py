@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from llamadeploy.errors import Failure
 from llamadeploy.image.targets import Target, require_driver
+from llamadeploy.image.version import is_outdated
 
 ARCH, CUDA, REF, JETPACK = (f"llamadeploy.{key}" for key in ("arch", "cuda", "ref", "jetpack"))
 
@@ -40,10 +41,22 @@ def require_fit(what: str, labels: Mapping[str, str], target: Target, driver: in
         require_driver(int(cuda), driver)
 
 
-def suits(labels: Mapping[str, str], target: Target, driver: int | None, ref: str | None) -> bool:
-    """Whether to pick one of our builds unasked. With no `ref`, any llama.cpp version will do."""
+def suits(
+    labels: Mapping[str, str],
+    target: Target,
+    driver: int | None,
+    ref: str | None,
+    *,
+    outdated: bool = False,
+) -> bool:
+    """Whether to pick one of our builds unasked.
+
+    With no `ref`, any llama.cpp from the default on will do; with `outdated`, any before it.
+    """
     try:
         require_fit("", labels, target, driver)
     except Failure:
         return False
-    return bool(archs_in(labels)) == bool(target.archs) and ref in (None, labels.get(REF))
+    built = labels.get(REF, "")
+    version_suits = built == ref if ref else is_outdated(built) == outdated
+    return bool(archs_in(labels)) == bool(target.archs) and version_suits

@@ -9,9 +9,10 @@ from llamadeploy import paths, process
 from llamadeploy.errors import InvalidInput
 from llamadeploy.host.facts import Host
 from llamadeploy.image import labels, targets
+from llamadeploy.image.archives import UPSTREAM
 from llamadeploy.image.choose import tag_for
 from llamadeploy.image.targets import Target, Version
-from llamadeploy.settings import DEFAULT_LLAMA_REF
+from llamadeploy.settings import DEFAULT_LLAMA_REF, GITHUB
 
 # nvcc takes up to 2 GiB for one attention kernel; a Jetson that overcommits freezes.
 _MIB_PER_CUDA_JOB, _MIB_PER_CPU_JOB = 2048, 1024
@@ -29,6 +30,7 @@ class BuildOptions:
     native_cpu: bool = False
     jobs: int | None = None
     repository: str | None = None
+    github: str = GITHUB
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,8 @@ def make_recipe(
         "JOBS": str(jobs),
         **version,
     }
+    if options.github != GITHUB:
+        args["LLAMA_REPOSITORY"] = f"{options.github}/{UPSTREAM}"
     if in_container:
         args |= {"BASE_IMAGE": target.base_image, "RUNTIME_IMAGE": target.runtime_image}
         if target.dockerfile == "Dockerfile.jetson":

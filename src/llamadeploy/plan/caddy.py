@@ -29,6 +29,20 @@ _TRANSPORT = {
 }
 
 
+# A server that limits origins takes only `localhost` for its name on a loopback connection, which
+# ours is. Its own page must then not look like a stranger's.
+_OWN_PAGE = (
+    '{http.request.header.Origin} == {http.request.scheme} + "://" + {http.request.hostport}'
+)
+_AS_LOCALHOST = (
+    {
+        "match": [{"expression": _OWN_PAGE}],
+        "handle": [{"handler": "headers", "request": {"delete": ["Origin"]}}],
+    },
+    {"handle": [{"handler": "headers", "request": {"set": {"Host": ["localhost"]}}}]},
+)
+
+
 def host_name(lane: LaneName) -> str:
     return f"server-{lane}"
 
@@ -68,7 +82,8 @@ def _public(plan: Plan, gateway: Gateway) -> dict[str, Any]:
     ping = {"match": [{"path": [PING]}], "handle": [{"handler": "static_response", "body": "{}"}]}
     # Go takes 0.0.0.0 to mean IPv6 as well.
     listen = f"tcp/[{bind}]:{port}" if ":" in bind else f"tcp4/{bind}:{port}"
-    server = _server(listen, [ping, {"handle": [proxy]}])
+    by_name = not plan.bridged and (gateway.tls or not plan.endpoint.loopback)
+    server = _server(listen, [ping, *(_AS_LOCALHOST if by_name else ()), {"handle": [proxy]}])
     waited = _unavailable(f"No model came up within {gateway.hold_seconds:g} s.")
     waited["match"] = [{"expression": "{http.error.message}.startsWith('dial ')"}]
     server["errors"] = {"routes": [waited, _error(502, "The server dropped the request.")]}

@@ -22,6 +22,7 @@ _LIFETIMES: dict[str, tuple[int, int]] = {
     "--mtmd-batch-max-tokens": (10068, _NEWEST),
     # For its first days, this flag's `mlock` also meant mmap. `mmap+mlock` came with the mend.
     "--load-mode=mmap+mlock": (10213, _NEWEST),
+    "--cors-origins": (12651, _NEWEST),
 }
 
 

@@ -105,6 +105,7 @@ def write_flags(
         out.switch("jinja", "--jinja" if profile.jinja else "--no-jinja")
     kwargs = json.dumps(profile.chat_template_kwargs) if profile.chat_template_kwargs else None
     out.value("chat_template_kwargs", "--chat-template-kwargs", kwargs)
+    out.value("cors_origins", "--cors-origins", ",".join(profile.cors_origins) or None)
     out.args.append("--metrics")
     # The proof reads where the weights went. The builds that hide this below verbosity 4 are those
     # with the newer draft flags; in older ones 4 means debug, which logs every prompt.

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from llamadeploy.plan import origins
 from llamadeploy.plan.dialect import Dialect
 from llamadeploy.plan.flags import write_flags
 from llamadeploy.plan.plan import (
@@ -31,12 +32,13 @@ class Site:
     user: str | None = None
     may_lock_memory: bool = True
     folder: str = ""  # in a container, what keeps the files of a router's models apart
+    limit_origins: bool = False  # to the server's own page, where the build can
 
 
 def make_plan(
     name: str, profile: Profile, weights: Sequence[Weight], site: Site, dialect: Dialect
 ) -> Plan:
-    profile = _adapted(profile, weights, site)
+    profile = _adapted(profile, weights, site, dialect)
     in_container = site.server.runtime == "docker"
     mounts = _mounts(profile, weights, site, in_container)
     env = dict(profile.env)
@@ -77,10 +79,12 @@ def wants_mlock(profile: Profile) -> bool:
     return "mlock" in (profile.load_mode or "") or "--mlock" in profile.extra_args
 
 
-def _adapted(profile: Profile, weights: Sequence[Weight], site: Site) -> Profile:
+def _adapted(profile: Profile, weights: Sequence[Weight], site: Site, dialect: Dialect) -> Profile:
     changes: dict[str, object] = {}
     if profile.draft and profile.draft.model and not any(w.role == "draft" for w in weights):
         changes["draft"] = None
+    if site.limit_origins and dialect.knows(origins.FLAG) and not origins.chosen_by(profile):
+        changes["cors_origins"] = (origins.OWN_PAGE,)
     if not site.may_lock_memory:
         unlocked = {"mlock": "none", "mmap+mlock": "mmap"}
         changes["load_mode"] = unlocked.get(profile.load_mode or "", profile.load_mode)

@@ -4,7 +4,7 @@ import ipaddress
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from llamadeploy.files import short_hash
 from llamadeploy.server.probes import Probe
@@ -42,11 +42,26 @@ class Device(Frozen):
         return (", ".join(self.names) or self.target) if self.is_gpu else "the CPU"
 
 
+class Supply(Frozen):
+    """Where a server that is not here yet would come from."""
+
+    source: str
+    location: str
+    version: str | None
+    size: int | None = None  # to download
+    compile_time: str | None = None
+
+
 class Server(Frozen):
     runtime: RuntimeName
     location: str  # an image's name, or a binary's path
     id: str = ""  # the image's id, or the binary's size and time
     entrypoint: str | None = None
+    supply: Supply | None = Field(default=None, exclude=True)  # only in a dry run
+
+    @property
+    def binary(self) -> str | None:
+        return self.location if self.runtime == "native" else None
 
 
 class Gateway(Frozen):

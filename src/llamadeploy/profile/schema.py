@@ -17,6 +17,7 @@ from llamadeploy.profile.values import (
     JsonObject,
     Layers,
     LoadMode,
+    Origins,
     Positive,
     SomeTokens,
     SourceText,
@@ -166,6 +167,9 @@ class Profile(_Section):
     chat_template_kwargs: JsonObject = {}
     """Variables for the chat template."""
 
+    cors_origins: Origins = ()
+    """Which web page may call it: an origin, `'*'` for any, or `localhost` for its own UI alone."""
+
     env: dict[str, Annotated[Text, ANY_SCALAR]] = {}
     """Environment variables for the server."""
     extra_args: tuple[Annotated[Word, ANY_SCALAR], ...] = ()
@@ -212,6 +216,8 @@ class Profile(_Section):
             raise ValueError("a quantized `cache_type_v` needs `flash_attention` on or auto")
         if (self.image_min_tokens or 0) > (self.image_max_tokens or 2**31):
             raise ValueError("`image_min_tokens` is above `image_max_tokens`")
+        if len(self.cors_origins) > 1 and {"*", "localhost"} & set(self.cors_origins):
+            raise ValueError("`cors_origins` can hold `localhost` or `*` only on its own")
         if self.gpu_layers == 0 and self.gpu != "off":
             raise ValueError("`gpu_layers: 0` leaves the GPU unused; say so with `gpu: off`")
         return self

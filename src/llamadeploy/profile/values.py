@@ -68,6 +68,20 @@ def _source(value: str) -> str:
     return str(parse_source(value))
 
 
+def _origins(value: Any) -> Any:
+    return value.split(",") if isinstance(value, str) else value
+
+
+def _origin(value: str) -> str:
+    """As a browser writes it, since the server compares the two as text."""
+    origin = re.sub(
+        r"^(http://.*):80$|^(https://.*):443$", r"\1\2", value.strip().rstrip("/").lower()
+    )
+    if not re.fullmatch(r"localhost|\*|[a-z][a-z0-9+.-]*://[\w.:\[\]-]+", origin, re.ASCII):
+        raise ValueError("should be `localhost`, `*` or an origin such as https://chat.example.org")
+    return origin
+
+
 def _typed(value: Any) -> Any:
     """Free-form values have no schema to type them, so they go by their looks."""
     if isinstance(value, dict):
@@ -125,4 +139,9 @@ CacheType = Annotated[
 DraftType = Annotated[Literal["mtp", "simple"], BeforeValidator(lower)]
 LoadMode = Annotated[Literal["mmap", "none", "mlock", "mmap+mlock", "dio"], BeforeValidator(lower)]
 Gpu = Annotated[Literal["auto", "required", "off"], BeforeValidator(_switch)]
+Origins = Annotated[
+    tuple[Annotated[str, AfterValidator(_origin)], ...],
+    BeforeValidator(_origins),
+    _editor_allows({"type": "string"}, {"type": "array", "items": {"type": "string"}}),
+]
 JsonObject = Annotated[dict[str, JsonValue], BeforeValidator(_typed)]

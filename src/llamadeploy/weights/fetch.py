@@ -7,6 +7,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from llamadeploy import files
 from llamadeploy.errors import Failure
 from llamadeploy.report import Reporter
 from llamadeploy.weights import cache, hub, ledger, trailing
@@ -39,15 +40,8 @@ def fetch_file(repo: str, commit: str, file: RemoteFile, reporter: Reporter) -> 
 
 
 def sha256_of(path: Path, name: str, reporter: Reporter) -> str:
-    digest = hashlib.sha256()
-    with (
-        path.open("rb") as file,
-        reporter.transfer(f"Hashing {name}", path.stat().st_size) as advance,
-    ):
-        while chunk := file.read(8 << 20):
-            digest.update(chunk)
-            advance(len(chunk))
-    return digest.hexdigest()
+    with reporter.transfer(f"Hashing {name}", path.stat().st_size) as advance:
+        return files.sha256_of(path, advance)
 
 
 def _replace_damaged(source: HubSource, reporter: Reporter) -> ledger.Blob:

@@ -1,7 +1,6 @@
 """From a profile to the Spec of a rollout, with the running pods left untouched."""
 
 import os
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from math import ceil
@@ -16,7 +15,8 @@ from llamadeploy.deploy.spread import gpus_named
 from llamadeploy.errors import Failure, InvalidInput
 from llamadeploy.image import choose
 from llamadeploy.image.targets import Target
-from llamadeploy.plan import dialect, kubernetes
+from llamadeploy.image.version import ref_in
+from llamadeploy.plan import dialect, kubernetes, origins
 from llamadeploy.plan.fleet import Fleet
 from llamadeploy.plan.make import Site, make_plan, wants_mlock
 from llamadeploy.plan.plan import Device, Endpoint, Plan, Server
@@ -44,8 +44,7 @@ class Draft:
     def finish(self, trial: Trial | None, owner: str | None) -> Spec:
         """With no trial, the flags are for `llama_ref`, or for the build in the image's tag."""
         image = self.sketch.server.location
-        tagged = re.search(r"[:-](b\d+)(@|$)", image)
-        ref = self.resolved.choices.llama_ref or (tagged[1] if tagged else DEFAULT_LLAMA_REF)
+        ref = self.resolved.choices.llama_ref or ref_in(image) or DEFAULT_LLAMA_REF
         plan = self.spell(dialect.Dialect(image, trial.flags) if trial else dialect.for_ref(ref))
         return Spec(
             plan=plan,
@@ -92,13 +91,15 @@ def draft(
     driver = nodes.oldest_driver(target, gpu_nodes)
     image = _image(resolved, target, driver, reporter, live=live)
     key_file = None if choices.auth is False else home.deployment.key_file
+    endpoint = Endpoint(bind="0.0.0.0", port=choices.port or DEFAULT_PORT, key_file=key_file)
     site = Site(
         name=settings.name,
         server=Server(runtime="docker", location=image),  # a pod sees what a container does
         device=_device(target, cluster.gpu_count or gpus_named(profile), settings.gpu_groups),
-        endpoint=Endpoint(bind="0.0.0.0", port=choices.port or DEFAULT_PORT, key_file=key_file),
+        endpoint=endpoint,
         slots_dir=home.deployment.slots_dir,
         may_lock_memory=False,
+        limit_origins=origins.needs_limit(endpoint, last.plan if last else None),
     )
     if switch and last:
         say_if_address_stays(profile, settings, site.endpoint, reporter)
@@ -163,7 +164,9 @@ def _image(
     live: bool,
 ) -> str:
     ref = resolved.choices.llama_ref or DEFAULT_LLAMA_REF
-    published = choose.published_images(target, ref, driver, resolved.registry)
+    published = choose.published_images(
+        target, resolved.choices.llama_ref, driver, resolved.registry
+    )
     if image := resolved.choices.image or next(iter(published), None):
         return image
     message = f"No image for {target.name} and llama.cpp {ref} is known that nodes can pull."

@@ -8,6 +8,8 @@ from llamadeploy.deploy import status as one_box
 from llamadeploy.deploy.cluster.state import Home, Spec
 from llamadeploy.deploy.settle import recover_unless_busy
 from llamadeploy.errors import Failure
+from llamadeploy.image.advisories import affecting
+from llamadeploy.image.version import build_number
 from llamadeploy.plan.fleet import REVISION
 from llamadeploy.plan.plan import Frozen
 from llamadeploy.report import SILENT, Reporter
@@ -54,7 +56,7 @@ def status_of(home: Home) -> ClusterStatus:
         phase: one_box.Phase = "switching" if state.pending else "absent"
         return ClusterStatus(name=name, phase=phase, switching_to=switching_to)
     spec = state.current.spec
-    plan = spec.plan
+    plan, build = spec.plan, build_number(state.current.latest_proof.llama_build)
     try:
         live = {"phase": "stopped"} if state.stopped else _live(home, spec)
     except Failure as failure:
@@ -69,6 +71,8 @@ def status_of(home: Home) -> ClusterStatus:
         target=plan.device.target,
         runtime="kubernetes",
         server=plan.server.location,
+        llama_build=build,
+        advisories=affecting(build),
         key_file=plan.endpoint.key_file,
         embeddings=plan.expectations.embeddings,
         weights=plan.weights,

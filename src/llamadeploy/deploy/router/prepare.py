@@ -2,16 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from llamadeploy.deploy import device as devices
 from llamadeploy.deploy import gateway, preflight
 from llamadeploy.deploy.fitting import Fitted
+from llamadeploy.deploy.head_start import head_start
 from llamadeploy.deploy.prepare import Checked, Survey, check, require_files
 from llamadeploy.deploy.router.about import About
 from llamadeploy.deploy.router.room import Room, warn_if_unqueued
 from llamadeploy.deploy.state import Deployment
-from llamadeploy.plan import dialect
+from llamadeploy.plan import dialect, origins
 from llamadeploy.plan.make import Site
 from llamadeploy.plan.plan import Device, Plan, Server
 from llamadeploy.plan.router import make_router, naming
@@ -44,7 +46,8 @@ class Preparation:
         if found.endpoint.gateway:
             gateway.provide(found.endpoint.gateway, found.supplier.choices, deployment, reporter)
         checked, host = [], found.supplier.host
-        server = found.supplier.obtain(found.runtime, reporter)
+        meanwhile = partial(head_start, [each.located for each in placed], reporter)
+        server = found.supplier.obtain(found.runtime, reporter, meanwhile)
         for each, site in zip(placed, self._sites(placed, server), strict=True):
             with naming(each.name):
                 about = About(each.name, reporter)
@@ -69,7 +72,7 @@ class Preparation:
         """The plan and its preset, with nothing fetched but the weights' headers."""
         supplier = self.found.supplier
         placed = [self._place(loaded, record=False) for loaded in self.profiles]
-        server = supplier.foresee(self.found.runtime, look_around=True)
+        server = supplier.preview(self.found.runtime, self.reporter)
         models = [
             Checked(each.name, each.fitted, each.located, site, dialect.ANY)
             for each, site in zip(placed, self._sites(placed, server), strict=True)
@@ -107,6 +110,8 @@ class Preparation:
     def _sites(self, placed: Sequence[_Placed], server: Server) -> list[Site]:
         weights = [item.weight for each in placed for item in each.located]
         site = self.found.site(server, weights, self.deployment, self.reporter)
+        if any(origins.chosen_by(each.fitted.profile) for each in placed):  # for the whole router
+            site = replace(site, limit_origins=False)
         return [
             replace(site, device=each.device, folder=f"/router/{number}")
             for number, each in enumerate(placed, 1)

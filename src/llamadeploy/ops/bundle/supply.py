@@ -1,5 +1,7 @@
 """Finding the image for a machine that is not this one."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 from llamadeploy.deploy.choices import resolve
@@ -32,16 +34,14 @@ def supplier_for(profile: Profile, settings: Settings, driver: int | None) -> Su
     # That machine's driver counts, never this one's. A Jetson's comes with L4T, and numbers apart.
     host = replace(host, driver=str(driver) if driver and not box.jetpack else None, jetson=None)
     targets.require_driver(box.cuda[0], host.driver_major)
-    return Supplier(choices, box, host, Engine(), settings.registry, elsewhere=True)
+    registry, github = settings.registry, settings.github_url
+    return Supplier(choices, box, host, Engine(), registry, elsewhere=True, github=github)
 
 
 def require_engine(engine: Engine) -> None:
     """Less than `up` asks: nothing is run, so it needs no Compose and may be remote."""
-    try:
+    with _in_a_bundles_words():
         _ = engine.info
-    except Failure as failure:
-        failure.fix = failure.fix.replace("--runtime native", "--no-image")
-        raise
 
 
 def foresee(supplier: Supplier) -> tuple[str, int]:
@@ -54,7 +54,8 @@ def foresee(supplier: Supplier) -> tuple[str, int]:
 
 
 def obtain(supplier: Supplier, reporter: Reporter) -> Image:
-    image = supplier.image(reporter)
+    with _in_a_bundles_words():
+        image = supplier.image(reporter)
     _require_fit(image, supplier)
     reporter.step(f"Taking the image {image.name}")
     return image
@@ -68,6 +69,15 @@ def facts(image: Image, supplier: Supplier) -> ImageFacts:
         size=supplier.engine.unpacked_size(image),
         published_as=image.name if image.name in supplier.published() else None,
     )
+
+
+@contextmanager
+def _in_a_bundles_words() -> Iterator[None]:
+    try:
+        yield
+    except Failure as failure:
+        failure.fix = failure.fix.replace("--runtime native", "--no-image")
+        raise
 
 
 def _require_fit(image: Image, supplier: Supplier) -> None:

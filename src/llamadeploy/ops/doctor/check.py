@@ -2,9 +2,10 @@
 
 from typing import Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from llamadeploy.errors import Failure
+from llamadeploy.image.advisories import Advisory
 
 
 class Check(BaseModel):
@@ -13,6 +14,7 @@ class Check(BaseModel):
     detail: str
     cause: str | None = None
     fix: str | None = None
+    advisories: tuple[Advisory, ...] = Field(default=(), exclude=True)
 
 
 def passed(name: str, detail: str) -> Check:

@@ -5,14 +5,15 @@ from contextlib import suppress
 
 from llamadeploy.deploy.choices import endpoint_for
 from llamadeploy.deploy.export import foresee, foresee_survey
+from llamadeploy.deploy.preflight import read_build
 from llamadeploy.deploy.records import State
 from llamadeploy.deploy.state import Deployment
 from llamadeploy.errors import Failure
 from llamadeploy.host.facts import Host
-from llamadeploy.ops.doctor import containers, gpu, machine
+from llamadeploy.ops.doctor import containers, gpu, machine, server
 from llamadeploy.ops.doctor.check import Check, failed, passed, skipped, warned
 from llamadeploy.ops.watchdog.install import installation
-from llamadeploy.plan.plan import Plan
+from llamadeploy.plan.plan import Plan, RuntimeName
 from llamadeploy.profile.loader import Loaded
 from llamadeploy.profile.schema import Profile
 from llamadeploy.report import SILENT
@@ -49,6 +50,11 @@ def run_checks(settings: Settings, host: Host) -> Iterator[Check]:
     else:
         yield from _container_gpu(deployment, host, plan, serving)
 
+    if state.serving:
+        yield server.security(state.serving.build)
+    else:
+        idle = _foreseen(settings, "native", deployment, host) if problem or native else plan
+        yield server.security(read_build(deployment.runtime_of(idle), idle) if idle else None)
     yield machine.disk("disk for weights", cache.root())
     if not problem:
         with suppress(PermissionError):
@@ -101,9 +107,15 @@ def _docker_plan(
     """The running plan, or the one that `up` would make, if its image is already here."""
     if serving and serving.server.runtime == "docker" and not settings.image:
         return serving if deployment.engine.image(serving.server.location) else None
+    return _foreseen(settings, "docker", deployment, host)
+
+
+def _foreseen(
+    settings: Settings, runtime: RuntimeName, deployment: Deployment, host: Host
+) -> Plan | None:
     loaded = Loaded("doctor", Profile(model="/none.gguf"))
     try:
-        found = foresee_survey(loaded, settings, host=host)
+        found = foresee_survey(loaded, settings, runtime=runtime, host=host)
         plan = foresee(loaded, found, deployment, SILENT, look_around=not settings.target)
     except Failure:
         return None  # the checks before these have said why

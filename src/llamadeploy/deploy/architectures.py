@@ -1,0 +1,69 @@
+"""Refusing a model that the server can't load, from its header alone."""
+
+import struct
+from collections.abc import Callable, Sequence
+
+from llamadeploy import paths
+from llamadeploy.deploy.state import Deployment
+from llamadeploy.errors import Failure
+from llamadeploy.files import short_hash
+from llamadeploy.plan.plan import Device, Endpoint, Mount, Plan
+from llamadeploy.settings import DEFAULT_LLAMA_REF, LOOPBACK
+from llamadeploy.weights import preview
+from llamadeploy.weights.store import Located
+
+_GGUF_STRING = 8
+
+
+def require_in_server(located: Sequence[Located], sketch: Plan, deployment: Deployment) -> None:
+    _require(located, sketch.server.location, lambda name: _loads(name, sketch, deployment))
+
+
+def require_in_source(located: Sequence[Located], source_list: str) -> None:
+    """`source_list` is the text of llama.cpp's table of names, if the source has one."""
+    if source_list:
+        _require(located, "this llama.cpp's source", lambda name: f'"{name}"' in source_list)
+
+
+def _require(located: Sequence[Located], server: str, knows: Callable[[str], bool]) -> None:
+    for role, (header, *_) in preview.headers(located).items():
+        if role == "mmproj" or knows(header.architecture):
+            continue
+        without = " Or leave the draft out: --set draft=null." if role == "draft" else ""
+        raise Failure(
+            "model-unsupported",
+            f"The {role}'s architecture is `{header.architecture}`, which {server} lacks.",
+            f"Use a newer llama.cpp: --llama-ref {DEFAULT_LLAMA_REF} if this one is older than "
+            f"that, or else a later tag, --image or --server-bin.{without}",
+        )
+
+
+def _loads(architecture: str, sketch: Plan, deployment: Deployment) -> bool:
+    """No build lists its architectures, so it is given a model that has nothing else."""
+    server = sketch.server
+    in_image = server.runtime == "docker"
+    known = paths.cache_dir() / "architectures" / short_hash(server.id + architecture)
+    if in_image and known.exists():  # an image's id fixes its content
+        return True
+    model = deployment.keep(_empty_model(architecture), ".gguf")
+    mount = Mount(source=model, target="/model.gguf" if in_image else str(model), kind="template")
+    aside = sketch.at(Endpoint(bind=LOOPBACK, port=0))
+    trial = aside.model_copy(update={"files": (mount,), "device": Device(), "memlock": False})
+    flags = ["--model", mount.target, "--device", "none"]
+    said = deployment.runtime(server.runtime).execute(trial, flags).output
+    if "unknown model architecture" in said:
+        return False
+    if in_image and "key not found in model" in said:
+        known.parent.mkdir(parents=True, exist_ok=True)
+        known.touch()
+    return True
+
+
+def _empty_model(architecture: str) -> bytes:
+    """Not by gguf's writer, whose import would double the time of a repeated `up`."""
+    key, value = (
+        struct.pack("<Q", len(text)) + text
+        for text in (b"general.architecture", architecture.encode())
+    )
+    header = struct.pack("<4sIQQ", b"GGUF", 3, 0, 1) + key + struct.pack("<I", _GGUF_STRING) + value
+    return header + bytes(-len(header) % 32)

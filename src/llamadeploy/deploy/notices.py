@@ -1,0 +1,43 @@
+"""What a user should know of a plan before it replaces the one that serves."""
+
+from llamadeploy.deploy import preflight
+from llamadeploy.deploy.state import Deployment
+from llamadeploy.image import advisories
+from llamadeploy.image.version import DEFAULT_BUILD
+from llamadeploy.plan import origins
+from llamadeploy.plan.plan import Plan
+from llamadeploy.report import Reporter
+from llamadeploy.server.router import value_in
+from llamadeploy.settings import Choices
+
+
+def say_who_may_enter(plan: Plan, reporter: Reporter) -> None:
+    if not (plan.endpoint.loopback or plan.endpoint.key_file):
+        reporter.warn(f"With no key, anyone who can reach {plan.endpoint.bind} can use it.")
+    elif origins.is_open(plan):
+        reporter.step(
+            "Any web page that you open can call it. --auth ends that, and so does "
+            "--set cors_origins=localhost on a recent llama.cpp"
+        )
+    if "," in (value_in(plan.flags, origins.FLAG) or ""):
+        reporter.warn(
+            "llama-server names all of `cors_origins` in one header, which browsers refuse. "
+            "Give one origin, or '*' with a key."
+        )
+
+
+def say_if_build_moves(
+    plan: Plan, choices: Choices, deployment: Deployment, reporter: Reporter
+) -> None:
+    serving = deployment.read().serving
+    if not (serving and serving.build) or serving.plan.server == plan.server:
+        return
+    old, new = serving.build, preflight.read_build(deployment.runtime(plan.server.runtime), plan)
+    if not new or new == old:
+        return
+    asked = choices.llama_ref or choices.image or choices.server_bin
+    why = "the default" if new == DEFAULT_BUILD else "the newest to be had here"
+    text = f"Moving from llama.cpp b{old} to b{new}, {'as chosen' if asked else why}"
+    if mended := set(advisories.affecting(old)) - set(advisories.affecting(new)):
+        text += f", which mends {len(mended)} known security hole{'s' * (len(mended) > 1)}"
+    reporter.step(text if asked else f"{text}. --llama-ref b{old} stays on the old one")
