@@ -3,12 +3,12 @@ name: Images
 on:
   push:
     branches: [main]
+    paths: [Dockerfile.*, docker/**, src/llamadeploy/image/**, .github/workflows/images.yml]
     tags: ["v*"]
   workflow_dispatch:
     inputs:
       targets:
-        description: Names from `llamadeploy targets`, with spaces between
-        default: sm_86 sm_87 sm_89 sm_90 sm_110
+        description: Names from `llamadeploy targets`, with spaces between. Empty for all.
 
 permissions:
   contents: read
@@ -18,6 +18,8 @@ concurrency: images-${{ github.ref }}
 jobs:
   matrix:
     runs-on: ubuntu-24.04
+    permissions:
+      contents: write
     outputs:
       targets: ${{ steps.list.outputs.targets }}
     steps:
@@ -25,12 +27,21 @@ jobs:
       - id: list
         shell: bash
         env:
-          WANTED: ${{ inputs.targets || 'sm_86 sm_87 sm_89 sm_90 sm_110' }}
+          WANTED: ${{ inputs.targets }}
         run: |
           targets=$(./llamadeploy targets --json | jq --compact-output '
-            [.targets[] | select(.dockerfile and (.name | IN(env.WANTED | splits(" +"))))
+            [.targets[] | select(.dockerfile)
+                        | select(env.WANTED == "" or (.name | IN(env.WANTED | splits(" +"))))
                         | {name, platform}]')
           echo "targets=$targets" >> "$GITHUB_OUTPUT"
+      - name: Make the release that holds the archives
+        env:
+          GH_TOKEN: ${{ github.token }}
+        run: |
+          ref=$(cat docker/llama-ref)
+          gh release view "llama-$ref" >/dev/null 2>&1 ||
+            gh release create "llama-$ref" --target "$GITHUB_SHA" --latest=false \
+              --title "llama.cpp $ref" --notes "llama-server for each target, as llamadeploy downloads it."
 
   build:
     needs: matrix
@@ -42,7 +53,7 @@ jobs:
     runs-on: ${{ matrix.target.platform == 'linux/arm64' && 'ubuntu-24.04-arm' || 'ubuntu-24.04' }}
     timeout-minutes: 300
     permissions:
-      contents: read
+      contents: write
       packages: write
     steps:
       - uses: actions/checkout@v7
@@ -55,10 +66,11 @@ jobs:
           TARGET: ${{ matrix.target.name }}
         run: |
           image=ghcr.io/${GITHUB_REPOSITORY,,}
-          # A fixed number of jobs: one that followed the free RAM would spoil the cache.
-          ./llamadeploy build --target "$TARGET" --registry "$image" --jobs 4 --dry-run --json > recipe.json
+          # By the runner's cores: a number that followed the free RAM would spoil the cache.
+          ./llamadeploy build --target "$TARGET" --registry "$image" --jobs "$(nproc)" --dry-run --json > recipe.json
           {
             echo "image=$image"
+            echo "tag=$(jq -r .tag recipe.json)"
             echo "dockerfile=$(jq -r .dockerfile recipe.json)"
             echo "args<<END"
             jq -r '.build_args | to_entries[] | "\(.key)=\(.value)"' recipe.json
@@ -87,3 +99,14 @@ jobs:
           push: true
           cache-from: type=registry,ref=${{ steps.recipe.outputs.image }}:${{ matrix.target.name }}-cache
           cache-to: type=registry,ref=${{ steps.recipe.outputs.image }}:${{ matrix.target.name }}-cache,mode=max
+      - name: Publish the image's server as an archive, with its checksum
+        env:
+          GH_TOKEN: ${{ github.token }}
+          IMAGE: ${{ steps.recipe.outputs.tag }}
+          TARGET: ${{ matrix.target.name }}
+        run: |
+          ref=$(cat docker/llama-ref)
+          archive=llama-$ref-$TARGET.tar.gz
+          docker cp "$(docker create "$IMAGE"):/app" app
+          sh docker/archive.sh app "$archive"
+          gh release upload "llama-$ref" "$archive" "$archive.sha256" --clobber
