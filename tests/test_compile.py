@@ -114,6 +114,7 @@ def test_an_interrupted_image_build_goes_on(cli, tmp_path):
     wait_for(lambda: any("sleep 600" in run("docker", "top", c) for c in containers()), "its step")
     cut_off(first, "Compiling: ", signal.SIGTERM)
     assert containers() == [] and len(containers("--all")) == 1
+    assert "An unfinished compile" in cli("uninstall", "--dry-run").stdout
     tag = cli.json(*command[:-1], 2)["tag"]
     try:
         assert run("docker", "run", "--rm", tag) == "version: 77\n"

@@ -10,6 +10,7 @@ from pathlib import Path
 import llamadeploy
 from llamadeploy import paths
 from llamadeploy.files import short_hash
+from llamadeploy.image import origin
 
 # What the wheel takes from the top of a checkout.
 _PINS = ("requirements.txt", "constraints.txt")
@@ -47,6 +48,8 @@ def this_program() -> Program:
         for name, path in sorted(found.items())
         if "/__pycache__/" not in name and "/." not in name and path.is_file()
     }
+    if registry := origin.default_registry():  # the box has no checkout to read it from
+        files[f"llamadeploy/shipped/{origin.RECORD}"] = (0o644, registry.encode())
     hashed, constraints = ((shipped / name).read_text() for name in _PINS)
     needs = [line for line in hashed.replace("\\\n", "").splitlines() if not line.startswith("#")]
     return Program(short_hash(repr(files)), files, needs, constraints)

@@ -10,7 +10,8 @@ from llamadeploy import paths
 from llamadeploy.deploy import receipts
 from llamadeploy.engine import Engine, short_id
 from llamadeploy.errors import Failure
-from llamadeploy.image import labels
+from llamadeploy.image import build, labels
+from llamadeploy.image.compilers import LABEL, remove_container
 from llamadeploy.ops.uninstall.parts import Found, Part
 from llamadeploy.runtime.container import OWNER
 
@@ -26,10 +27,17 @@ def find(*, bundles: bool) -> Iterator[Found]:
         if failure.cause != "docker-not-running" or shutil.which("docker"):
             yield f"Any images in Docker. {failure.message}"
         return
+    compiles = {str(work) for work in build.compiles()}
+    unfinished = [each for each in containers if (each["Labels"] or {}).get(LABEL) in compiles]
+    for work in (Path(each["Labels"][LABEL]) for each in unfinished):
+        yield Part(
+            "build", f"An unfinished compile, {work.name}", 0, partial(remove_container, work)
+        )
     in_use = {
         each["ImageID"]
         for each in containers
-        if paths.state_dir() not in Path((each["Labels"] or {}).get(OWNER, "")).parents
+        if each not in unfinished
+        and paths.state_dir() not in Path((each["Labels"] or {}).get(OWNER, "")).parents
     }
     brought = receipts.read().tags
     for image in images:
