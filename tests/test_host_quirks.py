@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import pytest
 import yaml
-from rig import hosts, images
+from rig import hosts, images, tools
 from rig.cli import ask, free_port
 
 from llamadeploy import engine_faults
@@ -153,7 +153,7 @@ class TestWithARealEngine:
     def test_a_router_and_its_gateway_use_no_bridge(self, first, monkeypatch):
         text, options = first
         self.lose_raw_table(monkeypatch)
-        found = up_router([text], load_settings(**options, gateway=True))
+        found = up_router([text], load_settings(**options, gateway=True, caddy_bin=tools.caddy()))
         assert found.running and self.networks() == ["host", "host"]
 
     def test_what_runs_can_still_be_seen_and_stopped_under_the_snap(self, first, monkeypatch):
