@@ -11,7 +11,7 @@ from pathlib import Path
 
 from rig import CACHE
 
-from benchmarks.rows import downloads, gateway, generation, gpu, startup
+from benchmarks.rows import downloads, fresh, gateway, generation, gpu, startup
 from benchmarks.stage import Stage, say
 from benchmarks.table import HEAD, machine, write
 from llamadeploy.host.detect import detect
@@ -19,6 +19,7 @@ from llamadeploy.host.detect import detect
 CPU_ROWS = {
     "overhead": generation.against_bare,
     "cpu": generation.against_peers,
+    "fresh": fresh.first_up,
     "up": startup.warm_up,
     "cli": startup.commands,
     "plan": downloads.plan,
