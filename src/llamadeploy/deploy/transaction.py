@@ -1,6 +1,6 @@
 """Replacing a server so that it ends with the new one proven, or with the old one back."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 
 from llamadeploy.deploy import fitting, guard
@@ -36,8 +36,17 @@ class Transaction:
         self.reporter = reporter
         self.servers = Servers(deployment, settings, host, reporter)
 
-    def replace(self, plan: Plan, options: Choices, keys: Sequence[str] | None = None) -> None:
-        """With `keys`, the new server gets those, and it does not count as a change of plan."""
+    def replace(
+        self,
+        plan: Plan,
+        options: Choices,
+        keys: Sequence[str] | None = None,
+        once_proven: Callable[[], None] = lambda: None,
+    ) -> None:
+        """With `keys`, the new server gets those, and it does not count as a change of plan.
+
+        If `once_proven` fails, the switch is undone.
+        """
         before = self.deployment.read()
         old = before.serving.plan if before.serving else None
         require_weights(plan)
@@ -47,6 +56,7 @@ class Transaction:
         with port_claimed(plan.endpoint, self.deployment), self._guarded(plan, old):
             with self._undone_on_failure(before, watch):
                 proof = self._bring_up(plan, old, keys)
+                once_proven()
                 self.servers.admit(plan)
                 same = before.current and before.current.plan.digest == plan.digest
                 if before.current and same:
