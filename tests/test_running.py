@@ -1,10 +1,13 @@
 """key, slots, status and verify --deep, on a running server."""
 
 import signal
+import subprocess
 
 import httpx
+import pytest
 from rig import llama
 from rig.cli import ask, cut_off, free_port, long_stream
+from rig.faults import Stage, case
 from rig.marks import native_only
 
 # The real server, killed when it is given a long prompt, as a full GPU would do to it.
@@ -42,6 +45,34 @@ def test_keys_are_created_rotated_and_revoked(cli, site):
     cut_off(cli.start("key", "revoke", "laptop"))
     assert [key["name"] for key in cli.json("key", "list")["keys"]] == ["phone", "laptop"]
     assert status(made["laptop"]) == 200
+
+
+@pytest.mark.parametrize(
+    ("runtime", "gateway"), [case("native", False), case("native", True), case("docker", False)]
+)
+def test_keys_change_only_once_their_secrets_are_written_out(cli, runtime, gateway):
+    stage = Stage(cli, runtime, gateway=gateway)
+    stage.up("--auth")
+    (key,) = cli.json("key", "list", "--secrets")["keys"]
+    stage.key = key["secret"]
+    for words in (["rotate"], ["create", "phone", "--json"]):
+        command = cli.start("key", *words)
+        assert any("Starting" in line for line in command.stderr)
+        command.stdout.close()  # too late to be foreseen
+        said = command.stderr.read()
+        assert command.wait() == 1 and "write to stdout" in said and "Traceback" not in said
+        assert cli.json("key", "list", "--secrets")["keys"] == [key]
+        assert stage.settled() == "old"
+
+
+@pytest.mark.parametrize("words", ["rotate >/dev/full", "create b --json >/dev/full", "rotate >&-"])
+def test_a_stdout_that_takes_nothing_is_refused_beforehand(cli, words):
+    made = cli.json("key", "create", "a")["keys"]
+    shell = ["sh", "-c", f'exec "$@" key {words}', "sh", *cli.program]
+    result = subprocess.run(shell, env=cli.env, stderr=subprocess.PIPE, text=True)
+    assert result.returncode == 1 and result.stderr.startswith("error [file-error]: Could not")
+    assert len(result.stderr.splitlines()) == 2
+    assert cli.json("key", "list", "--secrets")["keys"] == made
 
 
 @native_only

@@ -1,8 +1,11 @@
 """Results go to stdout and all else to stderr. Text from logs and models stays text."""
 
+import errno
 import json
 import os
 import re
+import select
+import stat
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -56,6 +59,38 @@ def table(rows: Sequence[Sequence[str]]) -> None:
         result("  ".join(map(str.ljust, row, widths)).rstrip())
 
 
+@contextmanager
+def delivered() -> Iterator[None]:
+    """For results that must not go unseen: it fails unless stdout has taken them."""
+    try:
+        if sys.stdout is None:
+            raise OSError(errno.EBADF, "It is closed")
+        yield
+        sys.stdout.flush()
+        if stat.S_ISREG(os.fstat(sys.stdout.fileno()).st_mode):
+            os.fsync(sys.stdout.fileno())  # some file systems report a full disk only now
+    except OSError as error:
+        _give_up_stdout()
+        message = f"Could not write to stdout: {error.strerror}. Nothing was changed."
+        raise Failure("file-error", message, "Send the output somewhere else.") from error
+
+
+def require_writable() -> None:
+    """Fail now, where it is already plain that stdout will take nothing."""
+    with delivered():
+        os.write(sys.stdout.fileno(), b"")
+        reader = select.poll()
+        reader.register(sys.stdout, select.POLLERR)
+        if reader.poll(0):
+            raise OSError(errno.EPIPE, "Nothing reads it")
+
+
+def _give_up_stdout() -> None:
+    """Or what it still holds would fail again at exit, with a traceback."""
+    if sys.stdout is not None:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 def when(moment: datetime) -> str:
     return f"{moment.astimezone():%Y-%m-%d %H:%M:%S}"
 
@@ -84,7 +119,12 @@ def failure(error: Failure, *, as_json: bool) -> None:
         _say("error: ", f"What served before did not come back: {details['restore_error']}", "red")
     if as_json:
         facts = {"cause": error.cause, "message": error.message, "fix": error.fix}
-        json_result({"ok": False, **facts, "evidence": error.evidence, **details})
+        with suppress(OSError):
+            json_result({"ok": False, **facts, "evidence": error.evidence, **details})
+    try:
+        typer.echo(nl=False)  # flushes
+    except OSError:
+        _give_up_stdout()
 
 
 def guard_logging() -> None:

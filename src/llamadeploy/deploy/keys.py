@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timezone
+from functools import partial
 
 from pydantic import BaseModel
 
@@ -44,6 +45,10 @@ class Key:
         return _id_of(self.secret)
 
 
+# Gets the new keys while the old ones can still come back, which they do if it raises.
+Deliver = Callable[[list[Key]], None]
+
+
 def list_keys(deployment: Deployment) -> list[Key]:
     """The one that `up` made is called `default`; any added by hand go by their ids."""
     labels = _read_labels(deployment).by_id
@@ -55,7 +60,13 @@ def list_keys(deployment: Deployment) -> list[Key]:
     return keys
 
 
-def create(names: Sequence[str], settings: Settings, reporter: Reporter = SILENT) -> list[Key]:
+def create(
+    names: Sequence[str],
+    settings: Settings,
+    reporter: Reporter = SILENT,
+    *,
+    deliver: Deliver | None = None,
+) -> list[Key]:
     """The first key also turns authentication on."""
 
     def add(keys: list[Key]) -> list[Key]:
@@ -69,17 +80,23 @@ def create(names: Sequence[str], settings: Settings, reporter: Reporter = SILENT
             keys = [*keys, _fresh(name)]
         return keys
 
-    return _change(add, settings, reporter, turn_on=True)[0]
+    return _change(add, settings, reporter, deliver, turn_on=True)[0]
 
 
-def rotate(names: Sequence[str], settings: Settings, reporter: Reporter = SILENT) -> list[Key]:
+def rotate(
+    names: Sequence[str],
+    settings: Settings,
+    reporter: Reporter = SILENT,
+    *,
+    deliver: Deliver | None = None,
+) -> list[Key]:
     """New secrets in place of the old, which stop working at once. With no names, for all."""
 
     def renew(keys: list[Key]) -> list[Key]:
         chosen = _chosen(keys, names or [key.id for key in keys] or ["default"])
         return [_fresh(key.name) if key in chosen else key for key in keys]
 
-    return _change(renew, settings, reporter)[0]
+    return _change(renew, settings, reporter, deliver)[0]
 
 
 def revoke(names: Sequence[str], settings: Settings, reporter: Reporter = SILENT) -> list[Key]:
@@ -97,6 +114,7 @@ def _change(
     edit: Callable[[list[Key]], list[Key]],
     settings: Settings,
     reporter: Reporter,
+    deliver: Deliver | None = None,
     *,
     turn_on: bool = False,
 ) -> tuple[list[Key], list[Key]]:
@@ -105,6 +123,8 @@ def _change(
         deployment = transaction.deployment
         old = list_keys(deployment)
         new = edit(old)
+        came = [key for key in new if key not in old]
+        hand_over = partial(deliver or (lambda keys: None), came)
         labels = {key.id: Label(name=key.name, created=key.created) for key in (*old, *new)}
         files.write_atomic(deployment.folder / "keys.json", Labels(by_id=labels).model_dump_json())
         secrets = [key.secret for key in new]
@@ -113,11 +133,12 @@ def _change(
             if not serving.plan.endpoint.gateway:
                 reporter.warn("The server restarts. With --gateway, clients would not notice.")
             release = _with_auth(serving, deployment, reporter)
-            transaction.replace(release.plan, release.options, secrets)
+            transaction.replace(release.plan, release.options, secrets, hand_over)
         else:
+            hand_over()
             deployment.keys.write(secrets)
             reporter.step("Nothing asks for a key now. These hold from the next `up` with auth on.")
-        return [key for key in new if key not in old], [key for key in old if key not in new]
+        return came, [key for key in old if key not in new]
 
 
 def _with_auth(release: Release, deployment: Deployment, reporter: Reporter) -> Release:

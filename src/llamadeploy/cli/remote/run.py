@@ -23,6 +23,8 @@ def run(context: typer.Context, names: Sequence[str]) -> int:
     """Returns the exit code, where a box has already said all that there is to say."""
     settings, command = load_settings(), Command(context)
     boxes = hosts.expand(names, settings.host_groups)
+    if command.name in ("key create", "key rotate"):
+        output.require_writable()  # the box can't see our stdout
     with ExitStack() as stack:
         job = command.job(settings, stack)
         refuse_endless_json("This command", job.endless and command.as_json)
