@@ -5,6 +5,9 @@ from rig.faults import Stage, toy
 from rig.ggufs import tiny
 from rig.mounts import small_disk
 
+from llamadeploy.errors import Failure
+from llamadeploy.image import download
+
 REPO = "owner/toy-GGUF"
 SOURCE = f"hf://{REPO}/toy.gguf"
 SIZE = 6 << 20
@@ -94,6 +97,41 @@ def test_a_cache_that_fills_up_is_named_and_the_download_resumes(cli, hub, stage
         cli("switch", stage.new)
         assert stage.settled() == "new"
         cli.program = program
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("HF_HUB_DOWNLOAD_TIMEOUT", "2.5"),
+        ("HF_HUB_ETAG_TIMEOUT", ""),
+        ("HF_ENDPOINT", "127.0.0.1:9"),
+        ("HF_ENDPOINT", "http://[::1"),
+        ("HF_ENDPOINT", "http://me:secret@127.0.0.1:port"),
+        ("SSL_CERT_FILE", "missing.pem"),
+        ("SSL_CERT_FILE", __file__),
+        ("HF_TOKEN", "\u201chf_secret\u201d"),
+        ("HTTPS_PROXY", "ftp://me:secret@127.0.0.1:9"),
+    ],
+)
+def test_a_wrong_variable_is_named(cli, hub, name, value):
+    hub.publish(REPO, {"toy.gguf": tiny()})
+    cli.env = {k: v for k, v in cli.env.items() if not k.lower().endswith("_proxy")}
+    report = cli.fails("pull", SOURCE, code=2, **{name: value})
+    assert report["cause"] == "invalid-config" and report["message"].startswith(name)
+    assert "secret" not in cli.said
+
+
+def test_a_wrong_variable_is_named_by_doctor_and_stops_nothing_that_is_cached(cli, hub):
+    hub.publish(REPO, {"toy.gguf": tiny()})
+    cli("pull", SOURCE)
+    cli("pull", SOURCE, SSL_CERT_FILE="missing.pem")
+    assert "HF_HUB_ETAG_TIMEOUT" in cli("doctor", code=1, HF_HUB_ETAG_TIMEOUT="1s").stdout
+
+
+def test_a_missing_file_of_authorities_is_named_by_an_archives_download(hub, monkeypatch):
+    monkeypatch.setenv("SSL_CERT_FILE", "missing.pem")
+    with pytest.raises(Failure, match=r"^SSL_CERT_FILE"), download._request("GET", hub.url):
+        pass
 
 
 def test_downloads_do_go_through_a_proxy(cli, hub):

@@ -15,6 +15,7 @@ from pydantic import BaseModel, ConfigDict
 from llamadeploy import files, paths
 from llamadeploy.errors import Failure
 from llamadeploy.report import Reporter
+from llamadeploy.variables import network_fault
 
 if TYPE_CHECKING:
     import httpx
@@ -149,7 +150,11 @@ def _request(
                 raise Failure("download-failed", f"{url} answered HTTP {reply.status_code}.", _FIX)
             yield reply
     # ImportError is httpx's word for a SOCKS proxy, and ValueError for an unknown kind.
-    except (httpx.HTTPError, httpx.InvalidURL, ImportError, ValueError) as error:
+    except (httpx.HTTPError, httpx.InvalidURL, ImportError, ValueError, OSError) as error:
+        if fault := network_fault(error):  # under our cause, so that another source is tried
+            raise Failure("download-failed", fault.message, fault.fix) from error
+        if isinstance(error, OSError):  # the disk, not the network
+            raise
         raise Failure("download-failed", f"Could not fetch {url}: {error}.", _FIX) from error
 
 

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from llamadeploy.errors import Failure
+from llamadeploy.weights.hub_variables import require_readable
 from llamadeploy.weights.ledger import Pin, RemoteFile
 from llamadeploy.weights.source import HubSource, Role, choose_file, shard_names
 
@@ -10,6 +11,7 @@ PARTIAL = ".llamadeploy.incomplete"
 
 
 def root() -> Path:
+    require_readable()
     from huggingface_hub import constants
 
     return Path(constants.HF_HUB_CACHE).absolute()

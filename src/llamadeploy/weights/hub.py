@@ -11,12 +11,14 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 
 from llamadeploy import files
 from llamadeploy.errors import Failure
+from llamadeploy.weights import hub_variables
 from llamadeploy.weights.ledger import Pin, RemoteFile
 from llamadeploy.weights.source import HubSource, Role, choose_file, shard_names
 
 if TYPE_CHECKING:
     import httpx2
 
+NOT_ASKED = ("hub-unreachable", "invalid-config")  # causes that say nothing about the file
 _FIRST_RANGE = 2 << 20  # holds any header that has no vocabulary
 _RANGE = 4 << 20
 _PAUSES = (0, 1, 2, 3)  # seconds before each further try, of those in a row that bring nothing
@@ -169,6 +171,7 @@ def download(source: HubSource, size: int, partial: Path, advance: Callable[[int
 
 @contextmanager
 def _explained(source: HubSource) -> Iterator[None]:
+    hub_variables.require_endpoint()
     import httpx2
     from huggingface_hub import errors
 
@@ -192,6 +195,8 @@ def _explained(source: HubSource) -> Iterator[None]:
         fix = "Unset ALL_PROXY and give HTTPS_PROXY an http:// one, or `pip install socksio`."
         raise Failure("hub-unreachable", message, fix) from error
     except (httpx2.HTTPError, httpx2.InvalidURL, OSError, ValueError) as error:
+        if fault := hub_variables.fault(error):
+            raise fault from None  # the error may quote a token
         if isinstance(error, OSError) and error.errno:  # the disk, not the network
             raise
         raise Failure(
@@ -211,7 +216,7 @@ def _refusal(source: HubSource, status: int, error: Exception) -> Failure:
     from huggingface_hub import errors
 
     if status in (401, 403):
-        return Failure(
+        return hub_variables.token_fault() or Failure(
             "hub-auth",
             f"The Hub refused {source} (HTTP {status}): it is gated, private, or misspelt.",
             "Check the name. Accept the model's terms on its page, and set HF_TOKEN.",

@@ -139,7 +139,7 @@ def _pin(
     except Failure as failure:
         if optional and failure.cause == "hub-not-found":
             pin = Pin(commit=source.branch, files=())
-        elif update or failure.cause != "hub-unreachable" or not (pin := offline(source, role)):
+        elif update or failure.cause not in hub.NOT_ASKED or not (pin := offline(source, role)):
             raise
     if record:
         with ledger.editing() as book:

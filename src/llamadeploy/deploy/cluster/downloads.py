@@ -10,6 +10,7 @@ from llamadeploy.plan.plan import Plan
 from llamadeploy.profile.loader import Loaded
 from llamadeploy.report import Reporter
 from llamadeploy.weights import store
+from llamadeploy.weights.hub_variables import require_readable
 from llamadeploy.weights.source import STARTER, HubSource, Role, shard_names
 from llamadeploy.weights.store import Located
 
@@ -51,6 +52,7 @@ def downloads(located: Sequence[Located], plan: Plan) -> tuple[Download, ...]:
 
 
 def hub_address(earlier: str | None, reporter: Reporter) -> str:
+    require_readable()
     from huggingface_hub import constants
 
     address = (os.environ.get("HF_ENDPOINT") or earlier or constants.ENDPOINT).rstrip("/")

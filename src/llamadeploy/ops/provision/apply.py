@@ -15,6 +15,7 @@ from llamadeploy.ops.provision import waiting
 from llamadeploy.ops.provision.actions import Action, Changes, Fetch, Restart, Run, Step, Write
 from llamadeploy.ops.provision.system import DOCKER, SOCKET, needs_root
 from llamadeploy.report import SILENT, Reporter
+from llamadeploy.variables import network_fault
 
 # May this be restarted, though it stops these?
 Consent = Callable[[str, Sequence[str]], bool]
@@ -135,7 +136,11 @@ def _download(fetch: Fetch, draft: Path, reporter: Reporter) -> None:
                 with draft.open("wb") as file, reporter.transfer(url, size) as advance:
                     for chunk in reply.iter_bytes():
                         advance(file.write(chunk))
-        except httpx.HTTPError as error:
+        except (httpx.HTTPError, httpx.InvalidURL, ValueError, OSError) as error:
+            if fault := network_fault(error):
+                raise fault from error
+            if isinstance(error, OSError):
+                raise
             problems.append(f"{url}: {error}".splitlines()[0])
             continue
         with draft.open("rb") as saved:

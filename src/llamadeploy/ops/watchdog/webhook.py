@@ -9,6 +9,7 @@ from llamadeploy import files, paths
 from llamadeploy.deploy.events import Event
 from llamadeploy.report import Reporter
 from llamadeploy.settings import Settings
+from llamadeploy.variables import network_fault
 
 
 def _stored() -> Path:
@@ -37,7 +38,9 @@ def send(name: str, event: Event, settings: Settings, reporter: Reporter) -> Non
     try:
         response = httpx.post(url, json=body, timeout=10)
         problem = None if response.is_success else f"HTTP {response.status_code}"
-    except (httpx.HTTPError, httpx.InvalidURL, ImportError, ValueError) as error:  # or a proxy's
-        problem = type(error).__name__
+    # The last three come of a wrong proxy or a wrong SSL_CERT_FILE.
+    except (httpx.HTTPError, httpx.InvalidURL, ImportError, ValueError, OSError) as error:
+        fault = network_fault(error)
+        problem = fault.message.rstrip(".") if fault else type(error).__name__
     if problem:
         reporter.warn(f"The webhook did not take the event: {problem}.")

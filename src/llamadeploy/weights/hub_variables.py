@@ -1,0 +1,54 @@
+"""The variables of the Hub's client, checked so that an error can name the one at fault."""
+
+import os
+from urllib.parse import urlsplit
+
+from llamadeploy.errors import InvalidInput
+from llamadeploy.variables import is_about_a_file, is_url, network_fault, wrong
+
+_TOKENS = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
+
+
+def require_readable() -> None:
+    """Call it before importing the client, whose import fails on these."""
+    for name in ("HF_HUB_DOWNLOAD_TIMEOUT", "HF_HUB_ETAG_TIMEOUT"):
+        try:
+            int(value := os.environ.get(name, "0"))
+        except ValueError:
+            fix = "Give a whole number of seconds, or unset it."
+            raise wrong(name, f"is {value!r}, which is not a whole number", fix) from None
+    try:
+        urlsplit(os.environ.get("HF_ENDPOINT", ""))
+    except ValueError:
+        raise _bad_endpoint() from None
+
+
+def require_endpoint() -> None:
+    """Before a request. The client would print such a URL, with any password in it."""
+    require_readable()
+    endpoint = os.environ.get("HF_ENDPOINT")
+    if endpoint is not None and not is_url(endpoint, "http", "https"):
+        raise _bad_endpoint()
+
+
+def fault(error: BaseException | None = None) -> InvalidInput | None:
+    """The variable that is wrong, if it can be behind that error."""
+    return (None if is_about_a_file(error) else token_fault()) or network_fault(error)
+
+
+def token_fault() -> InvalidInput | None:
+    """The token itself is never shown."""
+    from huggingface_hub import constants, get_token
+
+    token = get_token() or ""
+    if all("!" <= each <= "~" and each not in "\"'" for each in token):
+        return None
+    name = next(filter(os.environ.get, _TOKENS), f"The file {constants.HF_TOKEN_PATH}")
+    problem = "holds a quotation mark, a space or another character that no token has"
+    return wrong(name, problem, "Copy the token again, with nothing around it.")
+
+
+def _bad_endpoint() -> InvalidInput:
+    """The value is not shown, as it may hold a password."""
+    fix = "Write it as https://HOST or https://HOST:PORT, or unset it."
+    return wrong("HF_ENDPOINT", "is not an http:// or https:// URL", fix)
