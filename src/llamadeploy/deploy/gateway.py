@@ -4,15 +4,18 @@ import random
 import re
 import socket
 import ssl
+from dataclasses import replace
 from pathlib import Path
 
 from llamadeploy import process
+from llamadeploy.deploy import certificate, guard
+from llamadeploy.deploy.servers import Servers
 from llamadeploy.deploy.state import Deployment
 from llamadeploy.errors import Failure, InvalidInput
 from llamadeploy.host import ports
 from llamadeploy.image import conda
 from llamadeploy.plan.plan import Gateway, Lane, Plan
-from llamadeploy.report import Reporter
+from llamadeploy.report import SILENT, Reporter
 from llamadeploy.settings import LOOPBACK, Choices, Settings
 
 _OLDEST_CADDY = (2, 10, 1)  # the first that can be told to ignore HTTP_PROXY, and not panic
@@ -54,6 +57,26 @@ def provide(gateway: Gateway, choices: Choices, deployment: Deployment, reporter
         raise Failure("gateway-missing", message, fix, said.splitlines()[:1])
 
 
+def renew(plan: Plan, servers: Servers) -> None:
+    """Restart a gateway that `plan` would keep, if it has old routes. The server runs on."""
+    deployment, caddy = servers.deployment, servers.deployment.caddy
+    serving = deployment.read().serving
+    if not (serving and caddy.is_outdated(plan)):
+        return
+    old = serving.plan
+    if not (caddy.passes_to(old) and deployment.is_running(old)):
+        servers.stop_gateway(old)  # it serves nobody, and the next start brings a new one
+        return
+    servers.reporter.warn("The gateway restarts to get new routes, so clients see a gap this once.")
+    with guard.standing_by(deployment.name):
+        try:
+            caddy.close()
+            replace(servers, reporter=SILENT).drain(old)
+            servers.stop_gateway(old)
+        finally:
+            servers.reopen(old)
+
+
 def in_lane(plan: Plan, beside: Plan | None) -> Plan:
     """In the lane that the other server is not in, if there is a gateway."""
     if not plan.endpoint.gateway:
@@ -90,6 +113,7 @@ def _certificate(choices: Choices, deployment: Deployment) -> tuple[Path, Path] 
         problem = "they are no such pair" if isinstance(error, ssl.SSLError) else error.strerror
         message = f"Could not use {choices.tls_cert} and {choices.tls_key}: {problem}."
         raise InvalidInput("invalid-usage", message, fix) from error
+    certificate.require_valid(choices.tls_cert, str(choices.tls_cert))
     return (
         deployment.kept_as(choices.tls_cert.read_bytes(), ".pem"),
         deployment.kept_as(choices.tls_key.read_bytes(), ".pem"),

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import get_args
 
-from llamadeploy.deploy import boot, notices
+from llamadeploy.deploy import boot, certificate, gateway, notices
 from llamadeploy.deploy.choices import ADDRESS, Resolved, resolve, say_if_address_stays
 from llamadeploy.deploy.preflight import require_weights
 from llamadeploy.deploy.prepare import Survey, prepare, require_port, survey
@@ -15,6 +15,7 @@ from llamadeploy.deploy.transaction import Transaction
 from llamadeploy.deploy.whereabouts import option
 from llamadeploy.errors import Failure
 from llamadeploy.host.detect import detect
+from llamadeploy.plan import origins
 from llamadeploy.plan.plan import LaneName, Plan, RuntimeName
 from llamadeploy.profile.loader import Loaded
 from llamadeploy.profile.schema import Profile
@@ -70,6 +71,9 @@ def look_ahead(
 def serve(plan: Plan, resolved: Resolved, transaction: Transaction) -> Status:
     notices.say_who_may_enter(plan, transaction.reporter)
     notices.say_if_build_moves(plan, resolved.choices, transaction.deployment, transaction.reporter)
+    # A switch leaves the gateway alone, unless the new server can't do without its new routes.
+    if not resolved.gateway or origins.FLAG in plan.flags:
+        gateway.renew(plan, transaction.servers)
     if not _already_serves(plan, resolved.options, transaction):
         transaction.replace(plan, resolved.options)
     _set_boot(plan, transaction)
@@ -113,6 +117,7 @@ def verify(settings: Settings, reporter: Reporter = SILENT, *, deep: bool = Fals
                 transaction.restart(serving)
                 failure.details |= {"log": deployment.failed_log, "restored": serving.plan.profile}
             raise
+        certificate.require_served_valid(serving.plan)
         return status_of(deployment)
 
 

@@ -4,6 +4,7 @@ archive-damaged: A llama.cpp archive has the wrong hash, or holds a path that it
 bind-address: The machine has no such address to listen on.
 build-failed: The image or binary did not build.
 build-tools-missing: A build with no container lacks a compiler, CMake or git.
+certificate-invalid: The gateway's TLS certificate has expired, or is not valid yet.
 deployment-busy: Another command holds the deployment's lock.
 docker-desktop: Docker Desktop has no GPU for containers, except on Windows with WSL2.
 docker-installing: JetPack's own service is replacing Docker in the background.
@@ -13,7 +14,7 @@ engine-error: Docker refused a request, or was restarted in mid-switch.
 file-error: A file could not be read or written.
 internal-error: A bug in llamadeploy. LLAMADEPLOY_DEBUG=1 shows the traceback.
 interrupted: Ctrl-C or a signal ended the command.
-invalid-config: The config file or a LLAMADEPLOY_ variable is wrong.
+invalid-config: The config file is wrong, or a variable is, such as a LLAMADEPLOY_ one, HF_ENDPOINT or SSL_CERT_FILE.
 invalid-profile: The profile is missing or wrong.
 invalid-usage: The command line is wrong.
 jetpack-too-old: The Jetson runs JetPack 5 or older.

@@ -8,6 +8,7 @@ import ipaddress
 import json
 from typing import Any, get_args
 
+from llamadeploy.files import short_hash
 from llamadeploy.plan.plan import CONTAINER_PORT, Gateway, Lane, LaneName, Plan
 from llamadeploy.settings import LOOPBACK
 
@@ -28,6 +29,8 @@ _TRANSPORT = {
     "network_proxy": {"from": "none"},
 }
 
+# Older builds ask for no key on these, by any method. A router's show each model's arguments.
+_MODEL_LISTS = ["/models", "/v1/models", "/api/tags"]
 
 # A server that limits origins takes only `localhost` for its name on a loopback connection, which
 # ours is. Its own page must then not look like a stranger's.
@@ -52,8 +55,17 @@ def address_of(lane: Lane) -> str:
 
 
 def config(plan: Plan, gateway: Gateway) -> str:
+    return _config(plan, gateway, pong(plan, gateway))
+
+
+def pong(plan: Plan, gateway: Gateway) -> str:
+    """The answer to PING, by which a gateway that an earlier version started can be told."""
+    return json.dumps({"config": short_hash(_config(plan, gateway, ""))})
+
+
+def _config(plan: Plan, gateway: Gateway, pong: str) -> str:
     servers = {
-        "public": _public(plan, gateway),
+        "public": _public(plan, gateway, pong),
         "closed": _server(CLOSED, [_unavailable("No model is being served.")]),
     }
     if plan.bridged:
@@ -68,7 +80,7 @@ def config(plan: Plan, gateway: Gateway) -> str:
     return json.dumps(whole, indent=2)
 
 
-def _public(plan: Plan, gateway: Gateway) -> dict[str, Any]:
+def _public(plan: Plan, gateway: Gateway, pong: str) -> dict[str, Any]:
     bind, port = plan.endpoint.bind, plan.endpoint.port
     if plan.bridged:
         bind, port = "0.0.0.0", CONTAINER_PORT
@@ -79,11 +91,12 @@ def _public(plan: Plan, gateway: Gateway) -> dict[str, Any]:
         # A failed dial is always tried again. By default a delivered GET would be too.
         "retry_match": [{"expression": "false"}],
     }
-    ping = {"match": [{"path": [PING]}], "handle": [{"handler": "static_response", "body": "{}"}]}
+    ping = {"match": [{"path": [PING]}], "handle": [{"handler": "static_response", "body": pong}]}
     # Go takes 0.0.0.0 to mean IPv6 as well.
     listen = f"tcp/[{bind}]:{port}" if ":" in bind else f"tcp4/{bind}:{port}"
     by_name = not plan.bridged and (gateway.tls or not plan.endpoint.loopback)
-    server = _server(listen, [ping, *(_AS_LOCALHOST if by_name else ()), {"handle": [proxy]}])
+    as_localhost = _AS_LOCALHOST if by_name else ()
+    server = _server(listen, [ping, *as_localhost, _key_check(proxy), {"handle": [proxy]}])
     waited = _unavailable(f"No model came up within {gateway.hold_seconds:g} s.")
     waited["match"] = [{"expression": "{http.error.message}.startsWith('dial ')"}]
     server["errors"] = {"routes": [waited, _error(502, "The server dropped the request.")]}
@@ -96,6 +109,17 @@ def _public(plan: Plan, gateway: Gateway) -> dict[str, Any]:
         ]
         server["protocols"] = ["h1", "h2"]
     return server
+
+
+def _key_check(proxy: dict[str, Any]) -> dict[str, Any]:
+    """The server is first asked for /props, which takes a key if it has any and wakes no model.
+
+    So the gateway holds no keys, and need not restart when they change.
+    """
+    go_on = {"match": {"status_code": [2]}, "routes": [{"handle": [{"handler": "vars"}]}]}
+    check = {"rewrite": {"method": "GET", "uri": "/props?"}, "handle_response": [go_on]}
+    preflight = {"method": ["OPTIONS"]}  # a browser sends no key with it
+    return {"match": [{"path": _MODEL_LISTS, "not": [preflight]}], "handle": [proxy | check]}
 
 
 def _door() -> dict[str, Any]:

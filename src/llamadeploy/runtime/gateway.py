@@ -66,13 +66,26 @@ class Caddy:
     def answers(self, plan: Plan) -> bool:
         return Client(plan.endpoint.url, verify=False).health(caddy.PING) == "ready"
 
+    def is_outdated(self, plan: Plan) -> bool:
+        """Whether it answers, but with the routes of an earlier version."""
+        if not ((gateway := plan.endpoint.gateway) and self.stands_before(plan)):
+            return False
+        try:
+            said = Client(plan.endpoint.url, verify=False).get_text(caddy.PING, timeout=5)
+        except Failure:
+            return False
+        return said != caddy.pong(plan, gateway)
+
+    def passes_to(self, plan: Plan) -> bool:
+        return bool(plan.lane and self._dialled() == caddy.address_of(plan.lane))
+
     def require_running(self, plan: Plan) -> None:
         if not (self.stands_before(plan) and self.answers(plan)):
             raise self._failure(plan, f"No gateway answers at {plan.endpoint.url}.")
 
     def require_open(self, plan: Plan) -> None:
         self.require_running(plan)
-        if not (plan.lane and self._dialled() == caddy.address_of(plan.lane)):
+        if not self.passes_to(plan):
             raise self._failure(plan, "The gateway is not passing requests on.")
 
     def _failure(self, plan: Plan, message: str) -> Failure:

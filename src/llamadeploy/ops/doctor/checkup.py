@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 
+from llamadeploy.deploy import certificate
 from llamadeploy.deploy.choices import endpoint_for
 from llamadeploy.deploy.export import foresee, foresee_survey
 from llamadeploy.deploy.preflight import read_build
@@ -18,7 +19,7 @@ from llamadeploy.profile.loader import Loaded
 from llamadeploy.profile.schema import Profile
 from llamadeploy.report import SILENT
 from llamadeploy.settings import Settings
-from llamadeploy.weights import cache
+from llamadeploy.weights import cache, hub_variables
 
 _GPU_CHECKS_IN_DOCKER = ("toolkit", "image", "GPU in a container", "daemon-reload")
 
@@ -55,7 +56,9 @@ def run_checks(settings: Settings, host: Host) -> Iterator[Check]:
     else:
         idle = _foreseen(settings, "native", deployment, host) if problem or native else plan
         yield server.security(read_build(deployment.runtime_of(idle), idle) if idle else None)
-    yield machine.disk("disk for weights", cache.root())
+    if serving and certificate.served_by(serving):
+        yield server.tls(serving)
+    yield from _downloads()
     if not problem:
         with suppress(PermissionError):
             yield machine.disk("disk for images", deployment.engine.image_folder)
@@ -71,6 +74,17 @@ def run_checks(settings: Settings, host: Host) -> Iterator[Check]:
         yield warned(
             "watchdog", "nothing heals a failed server", "Run `llamadeploy watchdog install`."
         )
+
+
+def _downloads() -> Iterator[Check]:
+    try:
+        hub_variables.require_endpoint()
+    except Failure as failure:
+        yield failed("variables", failure)
+        return
+    if fault := hub_variables.fault():
+        yield warned("variables", fault.message, fault.fix)
+    yield machine.disk("disk for weights", cache.root())
 
 
 def _host_gpu(host: Host) -> Iterator[Check]:

@@ -1,7 +1,10 @@
-"""The llama.cpp that serves, or that `up` would take."""
+"""The llama.cpp that serves, or that `up` would take, and the certificate before it."""
 
+from llamadeploy.deploy import certificate
+from llamadeploy.errors import Failure
 from llamadeploy.image import advisories
-from llamadeploy.ops.doctor.check import Check, passed, skipped, warned
+from llamadeploy.ops.doctor.check import Check, failed, passed, skipped, warned
+from llamadeploy.plan.plan import Plan
 
 _NAME = "llama.cpp"
 
@@ -14,3 +17,13 @@ def security(build: int | None) -> Check:
     check = warned(_NAME, advisories.in_words(build, found), advisories.FIX)
     check.advisories = found
     return check
+
+
+def tls(plan: Plan) -> Check:
+    try:
+        certificate.require_served_valid(plan)
+    except Failure as failure:
+        return failed("certificate", failure)
+    if expiry := certificate.warning_about(plan):
+        return warned("certificate", expiry, certificate.FIX)
+    return passed("certificate", "valid, and not about to expire")

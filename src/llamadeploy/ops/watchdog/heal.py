@@ -24,6 +24,7 @@ COOLDOWN = timedelta(minutes=30)
 # Every start would meet these. The host's faults come and go, and are tried afresh instead.
 _NEEDS_A_PERSON = (
     "arch-mismatch", "docker-permission", "mmproj-mismatch", "model-unsupported", "state-damaged",
+    "certificate-invalid",
 )  # fmt: skip
 
 
