@@ -4,7 +4,7 @@ import os
 import platform
 import shutil
 
-from rig import cuda, images, llama, provision, ssh, tools
+from rig import cuda, images, llama, prometheus, provision, ssh, tools
 
 tools.supply_basics()
 tools.install()
@@ -21,5 +21,7 @@ if images.can_make_bases():
     images.debian("runtime")
 if os.geteuid() == 0 and shutil.which("apt-get"):
     ssh.programs()
+if shutil.which("apt-get"):
+    prometheus.programs()
 if not provision.why_not():
     provision.vendors()

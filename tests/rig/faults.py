@@ -97,9 +97,9 @@ class Stage:
             file.unlink()
         Deployment("default").mend_state(SILENT)
 
-    def answering(self):
+    def answering(self, **more):
         """The name of the model that answers a client, or None."""
-        body = {"prompt": "Hello", "max_tokens": 1, "temperature": 0}
+        body = {"prompt": "Hello", "max_tokens": 1, "temperature": 0, **more}
         curl = ["curl", "--silent", "--fail", "--noproxy", "*", "--max-time", "60"]
         curl += ["--header", f"Authorization: Bearer {self.key}", "--data", json.dumps(body)]
         reply = subprocess.run([*self.inside, *curl, f"{self.url}/v1/completions"], stdout=PIPE)

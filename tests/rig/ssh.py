@@ -9,7 +9,6 @@ import shutil
 import site
 import subprocess
 import sys
-import tempfile
 import venv
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -21,6 +20,7 @@ from llamadeploy.ops.remote.program import this_program
 from rig import ROOT, cached, run
 from rig.cli import Cli, ask, wait_for
 from rig.network import namespace
+from rig.tools import unpack_from_debian
 
 _SSHD_CONFIG = """
 ListenAddress {address}
@@ -46,13 +46,7 @@ exec "$3" -D -e -f "$1/sshd_config"
 @cached("openssh")
 def _unpacked(folder):
     """Not installed, which would make host keys and start a server on this machine."""
-    with tempfile.TemporaryDirectory() as scratch:
-        Path(scratch, "lists", "partial").mkdir(parents=True)
-        apt = ["apt-get", f"-oDir::State::Lists={scratch}/lists", f"-oDir::Cache={scratch}"]
-        run(*apt, "update")
-        run(*apt, "download", "openssh-server", "libwrap0", "tcsh", cwd=scratch)
-        for package in Path(scratch).glob("*.deb"):
-            run("dpkg-deb", "--extract", package, folder)
+    unpack_from_debian(folder, "openssh-server", "libwrap0", "tcsh")
 
 
 def programs():

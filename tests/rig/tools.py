@@ -1,11 +1,13 @@
-"""Programs from conda-forge, which need no root to install."""
+"""Programs from conda-forge or Debian, which need no root to install."""
 
 import os
 import shutil
+import tempfile
+from pathlib import Path
 
 from llamadeploy.image import conda
 from llamadeploy.report import SILENT
-from rig import CACHE, announced
+from rig import CACHE, announced, run
 
 # GCC 13 is the newest that CUDA 12.4 accepts.
 _BASICS = {"c++": "gxx 13.*", "cmake": "cmake", "curl": "curl", "git": "git", "ninja": "ninja"}
@@ -25,6 +27,16 @@ def install():
 def caddy():
     _install(["caddy 2.11.*"], CACHE / "caddy")
     return CACHE / "caddy" / "bin" / "caddy"
+
+
+def unpack_from_debian(folder, *packages):
+    with tempfile.TemporaryDirectory() as scratch:
+        Path(scratch, "lists", "partial").mkdir(parents=True)
+        apt = ["apt-get", f"-oDir::State::Lists={scratch}/lists", f"-oDir::Cache={scratch}"]
+        run(*apt, "update")
+        run(*apt, "download", *packages, cwd=scratch)
+        for package in Path(scratch).glob("*.deb"):
+            run("dpkg-deb", "--extract", package, folder)
 
 
 def supply_basics():

@@ -7,12 +7,13 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
 
 from llamadeploy.cli import options, output
-from llamadeploy.errors import Interrupted
+from llamadeploy.errors import Interrupted, InvalidInput
 
 if TYPE_CHECKING:
     from llamadeploy.deploy.status import Status
@@ -30,6 +31,7 @@ def status(
     context: typer.Context,
     *,
     watch: Annotated[bool, typer.Option("--watch", "-w", help="Keep it live.")] = False,
+    metrics: Annotated[bool, typer.Option("--metrics", help="As Prometheus's text.")] = False,
     as_json: options.Json = False,
 ) -> None:
     """Say what runs, where, and on what."""
@@ -39,13 +41,19 @@ def status(
     options.refuse_endless_json("--watch", watch and as_json)
     settings = options.settings_from(context)
     tell = _watch if watch else _once
+    if metrics and (watch or as_json):
+        message = "--metrics goes with neither --watch nor --json."
+        raise InvalidInput("invalid-usage", message, "Give only one.")
     if options.on_cluster(settings):
         from llamadeploy.cli import cluster
         from llamadeploy.deploy.cluster import status as pods
 
-        tell(lambda: pods.status_of(pods.settle(settings, output.reporter)), cluster.show, as_json)
+        on_pods = _show_metrics if metrics else cluster.show
+        tell(lambda: pods.status_of(pods.settle(settings, output.reporter)), on_pods, as_json)
     else:
-        tell(lambda: status_of(settle(settings, output.reporter)), show_status, as_json)
+        look = partial(status_of, repeated=watch or metrics)
+        show = _show_metrics if metrics else show_status
+        tell(lambda: look(settle(settings, output.reporter)), show, as_json)
 
 
 @app.command()
@@ -89,6 +97,8 @@ def show_status(found: "Status", as_json: bool, more: Sequence[tuple[str, str]] 
         from llamadeploy.image.advisories import FIX, in_words
 
         output.reporter.warn(f"{in_words(found.llama_build, found.advisories)} {FIX}")
+    for warning in found.warnings:
+        output.reporter.warn(warning)
     if as_json:
         output.json_result(found.model_dump(mode="json"))
         return
@@ -124,6 +134,12 @@ def show_status(found: "Status", as_json: bool, more: Sequence[tuple[str, str]] 
         for e in found.events
     ]
     output.table([*((label, text) for label, text in rows.items() if text), *more, *events])
+
+
+def _show_metrics(found: "Status", as_json: bool) -> None:
+    from llamadeploy.deploy.metrics import exposition
+
+    output.verbatim(exposition(found))
 
 
 def _once(look: Callable[[], _Found], show: Callable[[_Found, bool], None], as_json: bool) -> None:

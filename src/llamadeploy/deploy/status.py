@@ -1,23 +1,29 @@
 """What a deployment is doing, as the runtime and the server say rather than as we last wrote."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from datetime import datetime, timezone
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any, Literal
 
+from llamadeploy.deploy import certificate
 from llamadeploy.deploy.events import Event, latest_events
-from llamadeploy.deploy.records import Proof
+from llamadeploy.deploy.records import Proof, Release
 from llamadeploy.deploy.state import Deployment
 from llamadeploy.errors import Failure
 from llamadeploy.host.usage import Usage
 from llamadeploy.image.advisories import Advisory, affecting
 from llamadeploy.plan.plan import Frozen, Plan
 from llamadeploy.server.client import Client
-from llamadeploy.server.load import Load, read_load, total
+from llamadeploy.server.load import Load, is_asleep, read_load, reading_keeps_awake, total
+from llamadeploy.server.router import read_states
+from llamadeploy.settings import DEFAULT_LLAMA_REF
 from llamadeploy.weights.weight import Weight
 
-Phase = Literal["absent", "stopped", "switching", "loading", "serving", "unresponsive", "dead"]
+Phase = Literal[
+    "absent", "stopped", "switching", "loading", "serving", "sleeping", "unresponsive", "dead"
+]
 _PHASES = {"ready": "serving", "loading": "loading", "unreachable": "unresponsive"}
 
 
@@ -48,10 +54,12 @@ class Status(Frozen):
     previous: str | None = None
     switching_to: str | None = None
     problem: str | None = None
+    warnings: tuple[str, ...] = ()
     events: tuple[Event, ...] = ()  # the watchdog's latest
 
 
-def status_of(deployment: Deployment) -> Status:
+def status_of(deployment: Deployment, *, repeated: bool = False) -> Status:
+    """A `repeated` look leaves out the load, where reading it would keep a model from sleeping."""
     state = deployment.read()
     switching_to = state.pending.profile if state.pending else None
     if not state.current:
@@ -60,7 +68,11 @@ def status_of(deployment: Deployment) -> Status:
     plan = state.current.plan
     gateway = plan.endpoint.gateway
     try:
-        live = {"phase": "stopped"} if state.stopped else _live(deployment, plan, state.pending)
+        live = (
+            {"phase": "stopped"}
+            if state.stopped
+            else _live(deployment, state.current, state.pending, repeated)
+        )
     except Failure as failure:
         live = {"phase": "dead", "problem": failure.in_words}
     on_record = Status(
@@ -105,8 +117,11 @@ def logs_of(
     return iter(lines if tail is None else lines[max(0, len(lines) - tail) :])
 
 
-def _live(deployment: Deployment, plan: Plan, pending: Plan | None) -> dict[str, Any]:
+def _live(
+    deployment: Deployment, release: Release, pending: Plan | None, repeated: bool
+) -> dict[str, Any]:
     """The fields that the runtime and the server answer for."""
+    plan = release.plan
     instance = deployment.instance_of(plan)
     if not (instance and instance.running and instance.started):
         again = deployment.command("up PROFILE")
@@ -119,11 +134,16 @@ def _live(deployment: Deployment, plan: Plan, pending: Plan | None) -> dict[str,
         return {"phase": "unresponsive", "problem": failure.in_words}  # no client gets an answer
     client = deployment.client(plan)
     phase = _PHASES[client.health()]
-    load = _load(client, plan) if phase == "serving" else None
+    ready = phase == "serving"
+    if ready and _sleeps(client, plan):
+        phase = "sleeping"
+    disturbs = reading_keeps_awake(release.build)
+    load = _load(client, plan, disturbs, repeated) if ready else None
     problem = None
     try:
-        if phase == "serving" and not (load or pending):
+        if ready and not (load or pending):
             deployment.require_key(plan)
+        certificate.require_served_valid(plan)
     except Failure as failure:
         problem = failure.in_words
     return {
@@ -133,13 +153,46 @@ def _live(deployment: Deployment, plan: Plan, pending: Plan | None) -> dict[str,
         "memory": deployment.usage(plan),
         "load": load,
         "problem": problem,
+        "warnings": tuple(_warnings(deployment, plan)) if ready and not pending else (),
     }
 
 
-def _load(client: Client, plan: Plan) -> Load | None:
+def _warnings(deployment: Deployment, plan: Plan) -> Iterator[str]:
+    if expiry := certificate.warning_about(plan):
+        yield f"{expiry} {certificate.FIX}"
+    if deployment.caddy.is_outdated(plan):
+        yield (
+            "The gateway has the routes of an earlier llamadeploy, and may list the models to "
+            "those with no key. `up` or `router` renews it."
+        )
+    elif plan.models and plan.endpoint.key_file and not plan.lane:
+        with suppress(Failure):
+            Client(plan.endpoint.url).get("/models", timeout=2)
+            yield (
+                "This llama.cpp shows each model's arguments at /models to those with no key. "
+                f"--gateway ends that, and so does --llama-ref {DEFAULT_LLAMA_REF}."
+            )
+
+
+def _sleeps(client: Client, plan: Plan) -> bool:
+    """A router does when all of its loaded models do."""
+    if not any(part.may_sleep for part in plan.parts):
+        return False
+    if not plan.models:
+        return is_asleep(client)
+    try:
+        states = read_states(client, timeout=2).values()
+    except Failure:
+        return False
+    return {state.value for state in states if state.running} == {"sleeping"}
+
+
+def _load(client: Client, plan: Plan, disturbs: bool, repeated: bool) -> Load | None:
     """Summed over a router's models. Those that are not loaded have none."""
     loads = []
     for model, part in zip_longest(plan.models, plan.parts):
         client.model = model.name if model else None
-        loads.append(read_load(client, may_sleep=part.may_sleep))
+        careful = part.may_sleep and disturbs
+        if not (careful and repeated):
+            loads.append(read_load(client, may_sleep=careful))
     return total([load for load in loads if load])

@@ -9,6 +9,7 @@ from llamadeploy.errors import Failure
 from llamadeploy.server.client import Client
 
 _METRIC = re.compile(r"^llamacpp:(\w+) (\d{1,20}(?:\.\d+)?(?:e[+-]?\d\d?)?)$", re.MULTILINE)
+_FIRST_QUIET_BUILD = 12651  # that is known
 _PATIENCE = 2  # the server answers between batches, and a look should not wait for a long one
 
 
@@ -24,6 +25,18 @@ class Load(BaseModel):
         tokens = self.tokens_generated - earlier.tokens_generated
         speed = _speed(tokens, self.generating_s - earlier.generating_s)
         return self.model_copy(update={"tok_s": speed or earlier.tok_s or self.tok_s})
+
+
+def reading_keeps_awake(build: int | None) -> bool:
+    """Whether /metrics counts as a request: it then wakes the model, and restarts its idle time."""
+    return (build or 0) < _FIRST_QUIET_BUILD
+
+
+def is_asleep(client: Client) -> bool:
+    try:
+        return bool(client.get("/props", _PATIENCE).get("is_sleeping"))
+    except Failure:
+        return False
 
 
 def read_load(client: Client, *, may_sleep: bool) -> Load | None:
