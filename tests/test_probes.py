@@ -1,13 +1,15 @@
 """Probes of a profile's own on real models; thinking and broken vision on a scripted server."""
 
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
-from rig import llama
+from rig import llama, shapes
 from rig.cli import free_port
 
 from llamadeploy.errors import Failure
 from llamadeploy.server import log, probes
+from llamadeploy.server.client import Refused
 from llamadeploy.server.samples import long_preamble
 
 
@@ -50,6 +52,18 @@ def test_the_first_prompt_is_long_but_fits_a_small_context(cli, models, native):
     assert long_preamble(32) == ""
 
 
+@pytest.mark.parametrize("build", [llama.november, llama.b9222])
+@pytest.mark.parametrize("own", [None, [shapes.PROBE]])
+def test_an_answer_that_is_not_text_is_gibberish(cli, native, build, own):
+    shape = shapes.dense("llama", 512, 256, 4, 1, 1000, 1024, layers=1)
+    always_0xff = mock.patch.object(shapes, "_ANSWER", 4 + 0xFF)
+    with mock.patch.dict(shapes.SHAPES, toy=lambda: shape), always_0xff:
+        model = shapes.write(cli.folder / "bytes.gguf", "toy", filled=True)
+    profile = cli.profile("bytes", model=model, probes=own, context=1024, threads=1)
+    report = cli.fails("up", profile, *native, "--server-bin", build())
+    assert report["cause"] == "gibberish-output"
+
+
 def scripted(reply):
     """A client whose answers come from `reply(prompt, max_tokens)`."""
     budgets = []
@@ -60,6 +74,16 @@ def scripted(reply):
         return {"choices": [{"message": message, "finish_reason": reason}]}
 
     return SimpleNamespace(post=post, budgets=budgets)
+
+
+def test_the_same_in_the_words_of_julys_builds():
+    def reply(*_):
+        said = "The model produced output that does not match the expected peg-native format"
+        raise Refused("/v1/chat/completions", 500, f'{{"error":{{"message":"{said}"}}}}')
+
+    with pytest.raises(Failure) as caught:
+        probes.prove_vision(scripted(reply))
+    assert caught.value.cause == "gibberish-output"
 
 
 @pytest.mark.parametrize("inline", [False, True])

@@ -64,7 +64,9 @@ def save(
     as_json: options.Json = False,
 ) -> None:
     """Write a slot's prompt and cache to a file."""
-    _report("Saved", slot, _open(context, model).save(slot, file), as_json)
+    server = _open(context, model)
+    tokens = server.save(slot, file)
+    _report("Saved", slot, tokens, as_json, reusable=server.is_reusable(file, tokens))
 
 
 @slots.command()
@@ -77,7 +79,9 @@ def restore(
     as_json: options.Json = False,
 ) -> None:
     """Read a saved file into a slot."""
-    _report("Restored", slot, _open(context, model).restore(slot, file), as_json)
+    server = _open(context, model)
+    tokens = server.restore(slot, file)
+    _report("Restored", slot, tokens, as_json, reusable=server.is_reusable(file, tokens))
 
 
 @slots.command()
@@ -99,8 +103,17 @@ def _open(context: typer.Context, model: str | None) -> "Slots":
     return Slots(settle(options.settings_from(context), output.reporter), model)
 
 
-def _report(done: str, slot: int, tokens: int, as_json: bool) -> None:
+def _report(done: str, slot: int, tokens: int, as_json: bool, **facts: bool) -> None:
+    caveat = ""
+    if not facts.get("reusable", True):
+        from llamadeploy.settings import DEFAULT_LLAMA_REF
+
+        caveat = ", but a chat will have to read them all again"
+        output.reporter.warn(
+            "This model reuses a prompt only from a checkpoint, and the file brings none. Save it "
+            f"under --llama-ref {DEFAULT_LLAMA_REF} or later, with `context_checkpoints` above 0."
+        )
     if as_json:
-        output.json_result({"slot": slot, "tokens": tokens})
+        output.json_result({"slot": slot, "tokens": tokens, **facts})
     else:
-        output.result(f"{done} {tokens} tokens of slot {slot}.")
+        output.result(f"{done} {tokens} tokens of slot {slot}{caveat}.")

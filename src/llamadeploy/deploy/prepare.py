@@ -16,7 +16,7 @@ from llamadeploy.errors import Failure, InvalidInput
 from llamadeploy.host import ports
 from llamadeploy.host.facts import Host
 from llamadeploy.image import targets
-from llamadeploy.plan import dialect, origins
+from llamadeploy.plan import attention, dialect, origins
 from llamadeploy.plan.make import Site, make_plan, wants_mlock
 from llamadeploy.plan.plan import Device, Endpoint, Gateway, Plan, RuntimeName, Server
 from llamadeploy.profile.loader import Loaded
@@ -157,6 +157,8 @@ def check(
     # Enough of a plan to ask the binary what it can do.
     sketch = Checked(name, fitted, located, site, dialect.ANY).sketch()
     flags = preflight.read_dialect(runtime, sketch)
+    if attention.needs_more_kernels(sketch):
+        attention.require_kernels_of(preflight.read_build(runtime, sketch), sketch)
     serving = deployment.read().serving
     if not (serving and _loads_the_same(serving.plan, sketch)):
         architectures.require_in_server(located, sketch, deployment)

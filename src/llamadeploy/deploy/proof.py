@@ -11,6 +11,7 @@ from llamadeploy.deploy.state import Deployment
 from llamadeploy.diagnose.matcher import explain, recognise
 from llamadeploy.errors import Failure, InvalidInput
 from llamadeploy.host.facts import Host
+from llamadeploy.plan import attention
 from llamadeploy.plan.plan import Plan
 from llamadeploy.report import Reporter
 from llamadeploy.server import fill, probes, samples
@@ -52,12 +53,13 @@ class Prover:
                 f"This llama-server leaves the CPU's {' and '.join(unused)} unused, which slows "
                 f"all that runs on the CPU. `{command}` makes one that uses them."
             )
-        proof = self._ask(gpu_mib)
-        return proof.model_copy(update={"kv_mib_per_token": server_log.kv_mib_per_token(log)})
+        return self._ask(gpu_mib).with_caches(log.splitlines)
 
     def prove_again(self, release: Release, *, brief: bool = False, deep: bool = False) -> Proof:
         """The GPU needs no new proof: `--device` lets the server run on nothing else."""
         self.wait_until_ready()
+        if not brief:  # the watchdog's restart would not mend it
+            attention.require_kernels_of(release.build, self._served)
         filled = [self.fill_context()] if deep else []
         proof = self._ask(release.proof.gpu_weights_mib, brief=brief)
         self.require_speed(proof, release)
@@ -125,6 +127,10 @@ class Prover:
             raise self._from_log("cpu-fallback", "The log shows no weights on the GPU.", fix)
         if server_log.projector_on_cpu(log) and "--no-mmproj-offload" not in self._served.args:
             raise self._from_log("cpu-fallback", "The mmproj was loaded on the CPU.", fix)
+        current = self._deployment.read().current  # what served so before may come back so
+        if not (current and current.plan.digest == self._plan.digest):
+            old_kind = server_log.lacks_attention_kernels(log)
+            attention.require_kernels(self._served, converts=not old_kind)
         if (left := layers - on_gpu) and not self._served.expectations.partial_offload:
             self._reporter.warn(f"{left} layers did not fit on the GPU, and run on the CPU.")
         return mib

@@ -1,11 +1,13 @@
 """What a deployment stores: what was proven, what came before it, and any switch under way."""
 
+from collections.abc import Callable, Iterable
 from datetime import datetime
 
 from pydantic import Field
 
 from llamadeploy.image.version import build_number
 from llamadeploy.plan.plan import Frozen, Plan
+from llamadeploy.server import log as server_log
 from llamadeploy.server.probes import Answer
 from llamadeploy.settings import Choices
 
@@ -19,7 +21,21 @@ class Proof(Frozen):
     gpu_weights_mib: float
     llama_build: str
     kv_mib_per_token: float | None = None
+    state_mib: float | None = None  # a hybrid model's, for each prompt; None: not yet read
+    window_tokens: int | None = None  # of sliding-window layers
     models: dict[str, "Proof"] = Field(default_factory=dict)  # a router's, each model's own
+
+    def with_caches(self, read_log: Callable[[], Iterable[str]]) -> "Proof":
+        """With its caches' sizes. An earlier version's proof lacks them, or has them wrong."""
+        if self.state_mib is not None:
+            return self
+        log = "\n".join(read_log())
+        sizes = {
+            "kv_mib_per_token": server_log.kv_mib_per_token(log) or self.kv_mib_per_token,
+            "state_mib": server_log.state_mib(log),
+            "window_tokens": server_log.window_tokens(log),
+        }
+        return self.model_copy(update=sizes)
 
     def collapse_from(self, earlier: "Proof") -> str | None:
         """In words, if this one's speed has collapsed."""

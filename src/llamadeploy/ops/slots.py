@@ -1,6 +1,8 @@
 """A running server's slots: the prompts that it holds, saved to and restored from files."""
 
+import mmap
 import re
+from collections.abc import Iterable
 from typing import Any, Literal
 
 from pydantic import BaseModel
@@ -8,10 +10,13 @@ from pydantic import BaseModel
 from llamadeploy.deploy.state import Deployment
 from llamadeploy.errors import Failure, InvalidInput, suggest
 from llamadeploy.server.client import Refused
+from llamadeploy.server.router import child_log, read_states
 
 Action = Literal["save", "restore", "erase"]
 
 _TOKENS = {"save": "n_saved", "restore": "n_restored", "erase": "n_erased"}
+_CHECKPOINTS = re.compile(rb"SCKP[^\0]\0\0\0")  # their mark and version, after the cache itself
+_LAST_TO_SAVE_PAST_THE_WINDOW = 9222  # that is known; it leaves room to drop a few tokens
 
 
 class Slot(BaseModel):
@@ -25,13 +30,15 @@ class Slots:
     def __init__(self, deployment: Deployment, model: str | None = None) -> None:
         """A router's slots belong to one `model`."""
         self._deployment = deployment
-        self._plan = deployment.require_running().plan
+        self._release = deployment.require_running()
+        self._plan = self._release.plan
         names = [each.name for each in self._plan.models]
         if (names or model) and model not in names:
             fix = f"Pass --model with one of: {', '.join(names)}." if names else "Leave it out."
             raise InvalidInput("invalid-usage", "--model names one of a router's models.", fix)
         self._client = deployment.client(self._plan)
-        self._client.model = model
+        self._client.model = self._model = model
+        self._bytes_read: dict[str, int] = {}  # of each file that was restored
 
     def all(self) -> list[Slot]:
         try:
@@ -73,15 +80,40 @@ class Slots:
     def erase(self, slot: int) -> int:
         return self._act("erase", slot, {})
 
+    def is_reusable(self, file: str, tokens: int) -> bool:
+        """Whether a file that was just saved or restored spares a chat the reading of its prompt.
+
+        A chat's next turn drops the last few tokens. A hybrid or sliding-window model can do that
+        only from a checkpoint, which older builds neither save nor restore.
+        """
+        proof = self._release.proof.models[self._model] if self._model else self._release.proof
+        proof = proof.with_caches(self._log)
+        cuts_window = not (build := self._release.build) or build > _LAST_TO_SAVE_PAST_THE_WINDOW
+        if not (proof.state_mib or (cuts_window and tokens > (proof.window_tokens or tokens))):
+            return True
+        with (self._deployment.slots_dir / file).open("rb") as saved:
+            size = self._bytes_read.get(file, 0)  # 0 maps it all
+            with mmap.mmap(saved.fileno(), size, access=mmap.ACCESS_READ) as content:
+                return bool(_CHECKPOINTS.search(content))
+
+    def _log(self) -> Iterable[str]:
+        log = self._deployment.runtime_of(self._plan).log()
+        if not self._model:
+            return log
+        return child_log(log, read_states(self._deployment.client(self._plan))[self._model].port)
+
     def _act(self, action: Action, slot: int, body: dict[str, Any]) -> int:
         # The server would take slot 9 of 4 to mean slot 1.
         if slot not in (ids := [each.id for each in self.all()]):
             fix = f"Choose from {', '.join(map(str, ids))}."
             raise InvalidInput("invalid-usage", f"There is no slot {slot}.", fix)
         try:
-            return int(self._client.post(f"/slots/{slot}?action={action}", body)[_TOKENS[action]])
+            reply = self._client.post(f"/slots/{slot}?action={action}", body)
         except Refused as refusal:
             raise self._explained(refusal, action, body.get("filename", "")) from refusal
+        if action == "restore":
+            self._bytes_read[body["filename"]] = reply["n_read"]
+        return int(reply[_TOKENS[action]])
 
     def _explained(self, refusal: Refused, action: Action, file: str) -> Failure:
         said = refusal.evidence

@@ -8,6 +8,7 @@ from typing import Any
 _VECTOR_INSTRUCTIONS = {"avx2": "AVX2", "avx512f": "AVX512", "asimddp": "DOTPROD"}
 
 _MIB = r"(\d{1,9}(?:\.\d+)?) MiB"
+_CACHE = rf"size =\s*{_MIB} \(\s*(\d{{1,10}}) cells, +\d+ layers, +"
 # The lines where the server prints a model's metadata, which can say anything.
 _METADATA = re.compile(r"^.*(?:llama_model_loader: - kv|general\.name +=).*", re.MULTILINE)
 
@@ -38,8 +39,26 @@ def projector_on_cpu(log: str) -> bool:
 
 def kv_mib_per_token(log: str) -> float | None:
     """What a token costs in the prompt cache, summed over a model's kinds of KV cache."""
-    caches = set(_find(rf"size =\s*{_MIB} \(\s*(\d{{1,10}}) cells", log))
-    return sum(float(mib) / max(1, int(cells)) for mib, cells in caches) or None
+    caches = set(_find(rf"{_CACHE}\d+(?:/(\d{{1,9}}))? seqs\), K \(", log))
+    return sum(_share(mib, cells, int(streams or 1)) for mib, cells, streams in caches) or None
+
+
+def state_mib(log: str) -> float:
+    """A hybrid or recurrent model's state, of which a prompt has one whatever its length."""
+    states = set(_find(rf"{_CACHE}\d+ seqs(?: +(\d{{1,9}}) rs_seq)?\), R \(", log))
+    return sum(_share(mib, cells, 1 + int(copies or 0)) for mib, cells, copies in states)
+
+
+def window_tokens(log: str) -> int | None:
+    """How far back a model's sliding-window layers see, if their cache keeps little more."""
+    if _find("using full-size SWA cache", log) or not _find("creating +SWA KV cache", log):
+        return None
+    return max(map(int, _find(r"n_swa += (\d{1,9})", log)), default=0) or None
+
+
+def lacks_attention_kernels(log: str) -> bool:
+    """Builds that convert any cache type on the GPU list, as FA_QUANTS, those that need not be."""
+    return any("FA_QUANTS" not in line for line in _find(r"system_info:.*\bCUDA : .*", log))
 
 
 def latest_start(log: Iterable[str]) -> str:
@@ -62,6 +81,10 @@ def unused_vector_instructions(log: str, cpu_flags: Collection[str]) -> list[str
         for flag, name in _VECTOR_INSTRUCTIONS.items()
         if flag in cpu_flags and f"{name} = 1" not in line[1]
     ]
+
+
+def _share(mib: str, cells: str, copies: int) -> float:
+    return float(mib) / max(1, int(cells) * copies)
 
 
 def _find(pattern: str, log: str) -> list[Any]:

@@ -16,6 +16,8 @@ _CAPITALS = {"France": "Paris", "Japan": "Tokyo"}
 _COLOURS = {"red": (255, 0, 0), "blue": (0, 0, 255)}  # not white: a blind model guesses that
 ANSWER_TOKENS, THINKING_TOKENS, _SPEED_TOKENS = 64, 4096, 32
 GREEDY = {"temperature": 0, "cache_prompt": False}
+# The error that comes in place of an answer that is not even UTF-8, in older and newer words.
+_UNPARSED = re.compile("Failed to parse input|output that does not match the expected")
 _CHECK_THE_MODEL = "Check the model file and the chat template, or try another quant or build."
 
 
@@ -124,7 +126,7 @@ def prove_custom(client: Client, probe: Probe) -> Answer:
         return _prove_embedding(client, probe)
     if probe.kind == "completion":
         body = {"prompt": probe.prompt, "n_predict": ANSWER_TOKENS, **GREEDY}
-        answer = client.post("/completion", body)["content"]
+        answer = _generate(client, "/completion", body)["content"]
     else:
         answer = _chat(client, probe.prompt, probe.image.read_bytes() if probe.image else None)
     garbage = is_gibberish(answer)
@@ -168,12 +170,11 @@ def chat_body(content: Any) -> dict[str, Any]:
     }
 
 
-def _first_choice(client: Client, body: dict[str, Any]) -> Any:
+def _generate(client: Client, path: str, body: dict[str, Any]) -> Any:
     try:
-        return client.post("/v1/chat/completions", body)["choices"][0]
+        return client.post(path, body)
     except Refused as refused:
-        # Older builds give an error in place of an answer that is not even UTF-8.
-        if not any("Failed to parse input" in line for line in refused.evidence):
+        if not any(map(_UNPARSED.search, refused.evidence)):
             raise
         message = "The model's answer is so garbled that the server could not parse it."
         raise Failure("gibberish-output", message, _CHECK_THE_MODEL, refused.evidence) from refused
@@ -188,7 +189,9 @@ def _chat(client: Client, prompt: str, image: bytes | None = None) -> str:
     body = chat_body(content)
     # Some models think regardless. Only they get the long budget, so that garbage fails fast.
     for budget in (ANSWER_TOKENS, THINKING_TOKENS):
-        choice = _first_choice(client, {**body, "max_tokens": budget})
+        choice = _generate(client, "/v1/chat/completions", {**body, "max_tokens": budget})[
+            "choices"
+        ][0]
         thought, _, answer = (choice["message"].get("content") or "").rpartition("</think>")
         if "<think>" in answer:
             thought, answer = answer, ""

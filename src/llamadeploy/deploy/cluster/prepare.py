@@ -15,8 +15,8 @@ from llamadeploy.deploy.spread import gpus_named
 from llamadeploy.errors import Failure, InvalidInput
 from llamadeploy.image import choose
 from llamadeploy.image.targets import Target
-from llamadeploy.image.version import ref_in
-from llamadeploy.plan import dialect, kubernetes, origins
+from llamadeploy.image.version import build_number, ref_in
+from llamadeploy.plan import attention, dialect, kubernetes, origins
 from llamadeploy.plan.fleet import Fleet
 from llamadeploy.plan.make import Site, make_plan, wants_mlock
 from llamadeploy.plan.plan import Device, Endpoint, Plan, Server
@@ -46,6 +46,7 @@ class Draft:
         image = self.sketch.server.location
         ref = self.resolved.choices.llama_ref or ref_in(image) or DEFAULT_LLAMA_REF
         plan = self.spell(dialect.Dialect(image, trial.flags) if trial else dialect.for_ref(ref))
+        attention.require_kernels_of(build_number(ref_in(image) or ""), plan)
         return Spec(
             plan=plan,
             fleet=self.fleet,

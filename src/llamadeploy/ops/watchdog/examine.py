@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from llamadeploy.deploy import certificate
 from llamadeploy.deploy.preflight import require_weights
 from llamadeploy.deploy.proof import Prover
 from llamadeploy.deploy.records import Release
@@ -27,6 +28,7 @@ from llamadeploy.settings import Settings
 Condition = Literal["healthy", "unprobed", "busy", "loading", "asleep", "stopped"]
 
 _TELLING: tuple[Condition, ...] = ("busy", "loading", "healthy", "unprobed", "asleep")  # most first
+_TOKENS_A_CHECKPOINT = 64  # at the least: a short turn of a chat
 _A_RESTART_MAY_MEND = (
     "cpu-fallback", "cpu-only-build", "docker-not-running", "gpu-hidden", "gpu-lost", "vram-oom",
 )  # fmt: skip
@@ -46,6 +48,7 @@ def examine(
     condition = _examine_server(deployment, release, settings, instance, restarts_seen)
     if plan.lane:  # last, since one that was closed on a sick server should stay so
         deployment.caddy.require_open(plan)
+        certificate.require_served_valid(plan)
     return condition
 
 
@@ -160,7 +163,7 @@ def _probe(release: Release, settings: Settings, prover: Prover) -> Condition:
     except Failure:
         return "unprobed"
     slot = activity.spare_slot(slots)
-    if not _prompts_are_safe(release, activity.tokens_worth_keeping(slots), slot is not None):
+    if not _prompts_are_safe(release, slots, prover):
         return "unprobed"
     try:
         prover.spot_check(release, slot)
@@ -173,12 +176,19 @@ def _probe(release: Release, settings: Settings, prover: Prover) -> Condition:
     return "healthy"
 
 
-def _prompts_are_safe(release: Release, tokens: int, spare_slot: bool) -> bool:
+def _prompts_are_safe(release: Release, slots: list[activity.Slot], prover: Prover) -> bool:
     """llama-server moves a displaced prompt to its cache in RAM, if there is room."""
-    limit = int(value_in(release.plan.flags, "--cache-ram", "-cram") or Arguments.cache_ram)
+    flags = release.plan.flags
+    limit = int(value_in(flags, "--cache-ram", "-cram") or Arguments.cache_ram)
+    prompts = [tokens for slot in slots if (tokens := activity.tokens_worth_keeping([slot]))]
     # With one KV cache for all slots, the default, any request displaces every idle prompt.
     unified = release.plan.shares_cache
-    if not tokens or limit == -1 or (spare_slot and not (unified and limit)):
+    if not prompts or limit == -1 or (len(prompts) < len(slots) and not (unified and limit)):
         return True
-    per_token = release.proof.kv_mib_per_token
-    return bool(per_token and tokens * per_token < limit / 2)
+    proof = release.proof.with_caches(prover.log)
+    given = value_in(flags, "--ctx-checkpoints", "-ctxcp", "--swa-checkpoints")
+    checkpoints = int(given or Arguments.context_checkpoints)
+    # A hybrid model's prompt takes its state along, and a copy for each checkpoint.
+    states = sum(1 + min(checkpoints, tokens // _TOKENS_A_CHECKPOINT) for tokens in prompts)
+    mib = sum(prompts) * (proof.kv_mib_per_token or 0) + states * (proof.state_mib or 0)
+    return 0 < mib < limit / 2
