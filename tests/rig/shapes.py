@@ -249,6 +249,30 @@ def qwen_projector(target_width, *, layers):
     return shape
 
 
+def gemma4_projector(target_width, *, layers):
+    """The vision encoder of E2B and E4B. The published file holds an audio encoder too."""
+    width, inner, heads = 768, 3072, 12
+    sizes = {"image_size": 224, "patch_size": 16, "embedding_length": width, "block_count": layers}
+    sizes |= {"feed_forward_length": inner, "projection_dim": target_width}
+    sizes |= {"attention.head_count": heads, "attention.layer_norm_epsilon": 1e-6}
+    sizes |= {"image_mean": [0.0] * 3, "image_std": [1.0] * 3, "projector_type": "gemma4v"}
+    keys = {"/general.type": "mmproj", "has_vision_encoder": True, "use_gelu": True}
+    shape = Shape("clip", 0, keys | {f"vision.{k}": v for k, v in sizes.items()})
+    matrices = dict.fromkeys(("attn_q", "attn_k", "attn_v", "attn_out"), (width, width))
+    matrices |= {"ffn_gate": (width, inner), "ffn_up": (width, inner), "ffn_down": (inner, width)}
+    norms = dict.fromkeys(("ln1", "ln2", "attn_post_norm", "ffn_post_norm"), width)
+    norms |= dict.fromkeys(("attn_q_norm", "attn_k_norm"), width // heads)
+    for n in range(layers):
+        shape.add(None, "F32", **{f"v.blk.{n}.{name}": size for name, size in norms.items()})
+        for name, dimensions in matrices.items():
+            shape.add(None, "F16", **{f"v.blk.{n}.{name}": dimensions})
+            for limit in ("input_min", "input_max", "output_min", "output_max"):
+                shape.tensors[f"v.blk.{n}.{name}.{limit}"] = ("F32", 1)
+    shape.add(None, "F32", v__position_embd=(width, 10240, 2), v__patch_embd=(16, 16, 3, width))
+    shape.add(None, "F16", mm__input_projection=(width, target_width))
+    return shape
+
+
 _like = functools.partial
 SHAPES = {
     "llama3-8b": _like(dense, "llama", 4096, 14336, 32, 8, 128256, 131072, layers=32),
@@ -263,6 +287,7 @@ SHAPES = {
     "gemma4-26b-a4b": _like(gemma4_moe, layers=30),
     "gemma4-26b-a4b-mtp": _like(gemma4_mtp, 2816, 1024, 8192, 16, (8, 2), 1024, layers=4),
     "gemma4-e2b": _like(gemma4_e2b, layers=35),
+    "gemma4-e2b-mmproj": _like(gemma4_projector, 1536, layers=16),
     "gemma4-e2b-mtp": _like(gemma4_mtp, 1536, 256, 2048, 4, (1, 1), 512, layers=4),
 }
 
@@ -358,7 +383,8 @@ def _weights(name, kind, dimensions):
     count = prod(dimensions)
     if kind in ("F32", "F16"):
         levels = {"output_norm": 0.002, "post_": 0.05, "ssm_a": -1, "norm": 1, "rope": 1}
-        level = next((v for k, v in (levels | {"scale": 1}).items() if k in name), None)
+        levels |= {"scale": 1, "put_min": -64, "put_max": 64}
+        level = next((v for k, v in levels.items() if k in name), None)
         plain = level is not None and len(dimensions) == 1
         data = np.full(count, level) if plain else np.resize(_noise(), count) * 0.02
         yield data.astype(np.float32 if kind == "F32" else np.float16).tobytes()
@@ -368,10 +394,12 @@ def _weights(name, kind, dimensions):
     step = len(pool) // row
     for first in range(0, rows, step):
         data = pool[: min(step, rows - first) * row].reshape(-1, row)
-        if name in ("token_embd.weight", "output.weight"):
+        ends = name in ("token_embd.weight", "output.weight")
+        # A draft's own input passes the mark on, so that it is sure of the same answer.
+        if ends or name == "nextn.pre_projection.weight":
             data, mark = data.copy(), _constant(kind, 1)
             data[:, : len(mark)] = mark
-            if first == 0:
+            if ends and first == 0:
                 data[_ANSWER, : len(mark)] = _constant(kind, 128)
         yield data.data
 
