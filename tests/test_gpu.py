@@ -1,7 +1,8 @@
 """On a real NVIDIA GPU: ./scripts/test -m gpu
 
-The first run builds llama.cpp three times. LLAMADEPLOY_TEST_BUILD_OPTIONS adds options to the
-image's build, and LLAMADEPLOY_TEST_NETWORK=host suits an engine that can make no bridge.
+The first run builds llama.cpp three times, and writes 26 GB of random weights.
+LLAMADEPLOY_TEST_BUILD_OPTIONS adds options to the image's build, and
+LLAMADEPLOY_TEST_NETWORK=host suits an engine that can make no bridge.
 """
 
 import json
@@ -13,18 +14,22 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
-from rig import cached, images, llama, run, tools
+from rig import ROOT, cached, images, llama, run, shapes, tools
 from rig.cli import Cli, ask, free_port, identity, wait_for
+from rig.github import GitHub
 from rig.traffic import Traffic
 
 from llamadeploy.host.detect import detect
 from llamadeploy.image import labels, targets
+from llamadeploy.profile.loader import load
+from llamadeploy.weights import cache
 
 pytestmark = pytest.mark.gpu
 
 
 def build(folder, *options):
-    built = Cli(folder).json("build", "--source", llama.source(), *options)
+    source = ["--source", llama.source(), "--llama-ref", llama.SOURCE_REF]
+    built = Cli(folder).json("build", *source, *options)
     (folder / "location").write_text(built["tag"] or built["binary"])
 
 
@@ -43,6 +48,30 @@ def wrong_binary(folder):
     host = detect()
     other = "sm_90" if host.gpus[0].arch // 10 == 8 else "sm_86"
     build(folder, "--runtime", "native", "--target", other + "-arm64" * (host.cpu_arch == "arm64"))
+
+
+@cached("gpu-release", "Packing the GPU's build as our workflow does")
+def release(folder):
+    app = shutil.copytree(Path(location(binary)).parent, folder / "app", symlinks=True)
+    (app / "labels.json").unlink()
+    run("sh", ROOT / "docker/cuda-libraries.sh", app, app)
+    host, github = detect(), GitHub(folder)
+    github.publish_ours("me/mine", targets.for_host(host, host.gpus).name, app)
+    github.close()
+    shutil.rmtree(app)
+
+
+@cached("gpu-shapes", "Writing 26 GB of random weights")
+def random_weights(folder):
+    """A Hugging Face cache with two built-ins' files, in their models' shapes."""
+    for name, shape in [("qwen", "qwen3.6-35b-a3b"), ("gemma4-e2b", "gemma4-e2b")]:
+        for role, source in load(name).profile.sources().items():
+            link = cache.link_path(source.repo, source.commit, source.file, other=folder)
+            blob = folder / cache.folder_name(source.repo) / "blobs" / role
+            for path in (link, blob):
+                path.parent.mkdir(parents=True, exist_ok=True)
+            suffix = {"model": "", "mmproj": "-mmproj", "draft": "-mtp"}[role]
+            link.symlink_to(shapes.write(blob, shape + suffix, filled=True))
 
 
 def location(made):
@@ -71,6 +100,29 @@ def test_text_then_vision(cli, gpu, models):
     assert "using CUDA0 backend" in cli("logs").stdout
     assert "Rome" in ask(gpu.url)
     assert cli.json("verify")["running"]
+
+
+def test_our_archive_serves_from_its_own_libraries(cli, github, models):
+    github.folder = release()
+    cli.env["LLAMADEPLOY_REGISTRY"] = "ghcr.io/me/mine"  # natively, only the repository's name
+    options = ["--runtime", "native", "--llama-ref", llama.SOURCE_REF, "--port", free_port()]
+    up = cli.json("up", models.smollm, *options)
+    assert (up["device"], up["advisories"]) == ("cuda", [])
+    assert "me/mine's archive" in cli.said and "Compiling" not in cli.said
+    loaded = [Path(each.path) for each in psutil.Process(*identity(cli, "native")).memory_maps()]
+    cuda = [path for path in loaded if path.name.startswith(("libcublas", "libcudart"))]
+    assert len(cuda) == 3 and {path.parent for path in cuda} == {Path(up["server"]).parent}
+
+
+def test_qwen_then_gemma_and_back(cli, gpu):
+    cli.env["HF_HUB_CACHE"] = str(random_weights())
+    probes = f"--set=probes={json.dumps([shapes.PROBE])}"
+    assert cli.json("switch", "qwen", probes)["device"] == "cuda"
+    assert cli.json("bench", "--runs", 1)["draft_acceptance"] is not None
+    assert cli.json("switch", "gemma4-e2b", probes)["device"] == "cuda"
+    assert cli.json("bench", "--vision", "--runs", 2)["draft_acceptance"] == 1
+    back = cli.json("rollback")
+    assert (back["profile"], back["device"]) == ("qwen", "cuda")
 
 
 def test_switches_behind_the_gateway_drop_no_request(cli, gpu):
