@@ -62,7 +62,7 @@ def reused(stage, tokens):
     ("runtime", "command", "build"),
     [
         case("native", "up", llama.november),
-        case("native", "router", llama.b9222),
+        pytest.param("native", "router", llama.b9222, marks=pytest.mark.slow),
         case("docker", "up", None),
     ],
 )
@@ -83,6 +83,7 @@ def test_the_watchdog_probes_a_hybrid_model_that_holds_a_prompt(cli, runtime, co
     assert reused(stage, DOCUMENT) > 100
 
 
+@pytest.mark.slow
 def test_its_state_counts_against_the_prompt_cache_also_by_an_earlier_versions_proof(cli):
     for cache_ram, verdict in [(512, "healthy"), (16, "unprobed")]:
         stage = Stage(cli, "native")
@@ -102,9 +103,9 @@ def test_its_state_counts_against_the_prompt_cache_also_by_an_earlier_versions_p
     [
         case("native", "up", "hybrid", llama.november, True),
         case("native", "router", "hybrid", llama.b9222, False),
-        case("native", "up", "window", llama.november, True),
-        case("native", "up", "window", llama.b9222, True),
-        case("native", "up", "dense", llama.b9222, True),
+        pytest.param("native", "up", "window", llama.november, True, marks=pytest.mark.slow),
+        pytest.param("native", "up", "window", llama.b9222, True, marks=pytest.mark.slow),
+        pytest.param("native", "up", "dense", llama.b9222, True, marks=pytest.mark.slow),
         case("docker", "router", "hybrid", None, True),
     ],
 )
@@ -124,6 +125,7 @@ def test_a_restore_says_whether_a_chat_gains_by_it(cli, runtime, command, kind, 
     assert (reused(stage, [*document[:-2], 700, 701]) > 100) == reusable
 
 
+@pytest.mark.slow
 def test_a_window_that_is_saved_with_no_checkpoint_is_of_no_use(cli):
     """Which is how July's builds save every one."""
     stage = Stage(cli, "native")

@@ -266,7 +266,7 @@ def test_weights_are_fetched_and_kept_and_looking_wakes_no_model(cli, site, pair
     wait_for(lambda: states(site.url)["embed"] == "sleeping", "sleep")
     wakings = (cli.deployment / "server.log").read_text().count("exiting sleeping state")
     assert watchdog(cli)["verdict"] == "asleep"
-    assert cli.json("status")["phase"] == "serving"
+    assert cli.json("status")["phase"] == "sleeping"
     listed = cli.json("router", "list")["models"]
     assert [model["state"] for model in listed] == ["sleeping", "unloaded"]
     assert (cli.deployment / "server.log").read_text().count("exiting sleeping state") == wakings

@@ -48,7 +48,12 @@ def test_keys_are_created_rotated_and_revoked(cli, site):
 
 
 @pytest.mark.parametrize(
-    ("runtime", "gateway"), [case("native", False), case("native", True), case("docker", False)]
+    ("runtime", "gateway"),
+    [
+        pytest.param("native", False, marks=pytest.mark.slow),
+        case("native", True),
+        case("docker", False),
+    ],
 )
 def test_keys_change_only_once_their_secrets_are_written_out(cli, runtime, gateway):
     stage = Stage(cli, runtime, gateway=gateway)
@@ -65,10 +70,12 @@ def test_keys_change_only_once_their_secrets_are_written_out(cli, runtime, gatew
         assert stage.settled() == "old"
 
 
-@pytest.mark.parametrize("words", ["rotate >/dev/full", "create b --json >/dev/full", "rotate >&-"])
+@pytest.mark.parametrize(
+    "words", ["rotate >/dev/full", "create b --json >&-", "rotate --host box >/dev/full"]
+)
 def test_a_stdout_that_takes_nothing_is_refused_beforehand(cli, words):
     made = cli.json("key", "create", "a")["keys"]
-    shell = ["sh", "-c", f'exec "$@" key {words}', "sh", *cli.program]
+    shell = ["sh", "-c", f'PATH= exec "$@" key {words}', "sh", *cli.program]
     result = subprocess.run(shell, env=cli.env, stderr=subprocess.PIPE, text=True)
     assert result.returncode == 1 and result.stderr.startswith("error [file-error]: Could not")
     assert len(result.stderr.splitlines()) == 2

@@ -28,7 +28,11 @@ def wakings(cli):
 
 @pytest.mark.parametrize(
     ("runtime", "command", "gateway"),
-    [case("native", "up", False), case("native", "router", True), case("docker", "router", False)],
+    [
+        pytest.param("native", "up", False, marks=pytest.mark.slow),
+        case("native", "router", True),
+        case("docker", "router", False),
+    ],
 )
 def test_a_scraped_model_falls_asleep_and_stays_so(cli, runtime, command, gateway):
     stage = Stage(cli, runtime, gateway=gateway)
