@@ -2,7 +2,9 @@
 
 import json
 import os
+import re
 import shutil
+import signal
 import socket
 import socketserver
 import sys
@@ -149,6 +151,25 @@ class TestFullDisk:
         enter(stage, stack, disk.inside)
         stage.up()
         return stage, disk
+
+    @pytest.mark.parametrize(
+        ("runtime", "gateway"), [case("native", False), case("native", True), case("docker", False)]
+    )
+    def test_the_watchdog_still_heals(self, cli, stack, runtime, gateway):
+        stage, disk = self.stage(cli, stack, runtime, gateway=gateway)
+        for name in ("state.json", "state.spare.json"):  # a toy's speed is mostly chance
+            file = disk.path / cli.deployment.relative_to(cli.home) / name
+            file.write_text(re.sub(r'"tok_s": [\d.]+', '"tok_s": null', file.read_text()))
+        run(*disk.fill)
+        for server in stage.servers():
+            if runtime == "docker":
+                run("docker", "rm", "--force", server)
+            elif psutil.Process(server).name() == "llama-server":
+                os.kill(server, signal.SIGKILL)
+        wait_for(lambda: len(stage.servers()) == gateway, "its end")
+        assert cli.json("watchdog", "run")["deployments"][0]["verdict"] == "healed"
+        assert stage.answering() == stage.settled() == "old"
+        disk.clear()
 
     def test_before_a_switch_and_in_the_middle_of_one(self, cli, stack):
         stage, disk = self.stage(cli, stack, "native", gateway=True)

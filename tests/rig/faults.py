@@ -64,7 +64,8 @@ class Stage:
     def forget_speed(self):
         """A toy's speed is mostly chance, and `verify` and the watchdog would hold it to that."""
         state = self.cli.state()
-        state["current"]["proof"]["tok_s"] = None
+        for proof in (state["current"]["proof"], *state["current"]["proof"]["models"].values()):
+            proof["tok_s"] = None
         for file in self.cli.deployment.glob("state*.json"):
             file.write_text(json.dumps(state))
 

@@ -132,8 +132,9 @@ def _show(listing: "Listing", as_json: bool) -> None:
         return
     rows = [("MODEL", "STATE", "DEVICE", "TOK/S", "PROVEN", "")]
     for model in listing.models:
-        speed = f"{model.proof.tok_s:g}" if model.proof.tok_s else "-"
-        names, when = ", ".join((model.name, *model.aliases)), output.when(model.proof.at)
+        proof, names = model.proof, ", ".join((model.name, *model.aliases))
+        speed = f"{proof.tok_s:g}" if proof and proof.tok_s else "-"
+        when = output.when(proof.at) if proof else "no"
         rows.append((names, model.state, model.device, speed, when, model.problem or ""))
     output.table(rows)
     output.result(f"\nAt most {listing.models_max} loaded at once.")

@@ -104,7 +104,8 @@ def show_status(found: "Status", as_json: bool, more: Sequence[tuple[str, str]] 
         return
     if not found.proof:
         starting = found.switching_to
-        output.result(f"{starting} is starting." if starting else "Nothing is deployed.")
+        nothing = found.problem or "Nothing is deployed."
+        output.result(f"{starting} is starting." if starting else nothing)
         return
     proof = found.proof
     answers = f"{len(proof.answers)} answer{'s' * (len(proof.answers) != 1)}"
@@ -123,7 +124,9 @@ def show_status(found: "Status", as_json: bool, more: Sequence[tuple[str, str]] 
         "Uptime": None if found.uptime_s is None else str(timedelta(seconds=found.uptime_s)),
         "Requests": _requests(found),
         "Memory": _memory(found),
-        "Proven": f"{output.when(proof.at)}, {answers}{speed}",
+        "Proven": not proof.fault and f"{output.when(proof.at)}, {answers}{speed}",
+        "Failed": proof.fault
+        and f"its proof at {output.when(proof.fault.at)} [{proof.fault.cause}]",
         "API key": found.key_file and f"in {found.key_file}",
         "CA": found.ca_file and f"in {found.ca_file}",
         "Rollback": found.previous and f"to {found.previous}",

@@ -19,10 +19,19 @@ class KeyFile:
 
     def read(self) -> list[str]:
         """A file that is not text has none: its scraps would be keys that are easy to guess."""
-        text = self.path.read_text("utf-8", "replace") if self.path.exists() else ""
-        keys = [line for line in text.splitlines() if line and not line.startswith("#")]
+        keys = [line for line in self._lines() if not line.startswith("#")]
         together = "".join(keys).expandtabs()
         return keys if together.isprintable() and "\ufffd" not in together else []
+
+    def comments(self) -> list[str]:
+        return [line for line in self._lines() if line.startswith("#")]
+
+    def prepare(self) -> None:
+        """For a server, which an empty file leaves open, and which keeps a BOM or CR in a key."""
+        if not (keys := self.read()):
+            self.write([new_key()])
+        elif not {key.encode() for key in keys} <= set(self.path.read_bytes().split(b"\n")):
+            self.write(self._lines())
 
     def write(self, keys: Sequence[str]) -> None:
         files.write_atomic(self.path, "".join(f"{key}\n" for key in keys))
@@ -42,3 +51,7 @@ class KeyFile:
 
     def settle(self) -> None:
         self._before.unlink(missing_ok=True)
+
+    def _lines(self) -> list[str]:
+        text = self.path.read_text("utf-8-sig", "replace") if self.path.exists() else ""
+        return [line.strip() for line in text.splitlines() if line.strip()]

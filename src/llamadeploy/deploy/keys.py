@@ -19,6 +19,7 @@ from llamadeploy.deploy.state import Deployment
 from llamadeploy.errors import Failure, InvalidInput, suggest
 from llamadeploy.files import short_hash
 from llamadeploy.report import SILENT, Reporter
+from llamadeploy.runtime import opened
 from llamadeploy.settings import Settings
 
 
@@ -39,10 +40,11 @@ class Key:
     name: str
     secret: str
     created: datetime | None = None
+    former_id: str | None = None  # of one that has left the file, and so has no secret here
 
     @property
     def id(self) -> str:
-        return _id_of(self.secret)
+        return self.former_id or _id_of(self.secret)
 
 
 # Gets the new keys while the old ones can still come back, which they do if it raises.
@@ -100,14 +102,17 @@ def rotate(
 
 
 def revoke(names: Sequence[str], settings: Settings, reporter: Reporter = SILENT) -> list[Key]:
+    chosen: list[Key] = []
+
     def remove(keys: list[Key]) -> list[Key]:
-        chosen = _chosen(keys, names)
+        chosen.extend(_chosen([*_deleted_by_hand(Deployment(settings.name), keys), *keys], names))
         if not (left := [key for key in keys if key not in chosen]):
             fix = "Rotate it, or create another first. To need no key, pass --no-auth to `up`."
             raise InvalidInput("invalid-usage", "With no key left, anyone could use it.", fix)
         return left
 
-    return _change(remove, settings, reporter)[1]
+    _change(remove, settings, reporter)
+    return list(dict.fromkeys(chosen))
 
 
 def _change(
@@ -139,6 +144,19 @@ def _change(
             deployment.keys.write(secrets)
             reporter.step("Nothing asks for a key now. These hold from the next `up` with auth on.")
         return came, [key for key in old if key not in new]
+
+
+def _deleted_by_hand(deployment: Deployment, in_file: Sequence[Key]) -> list[Key]:
+    """The running server still takes them."""
+    serving = deployment.read().serving
+    instance = deployment.instance_of(serving.plan) if serving else None
+    held = opened.key_ids(serving.plan, instance) if serving and instance else []
+    labels = _read_labels(deployment).by_id
+    return [
+        Key(labels[each].name if each in labels else "default", "", former_id=each)
+        for each in held
+        if all(key.id != each for key in in_file)
+    ]
 
 
 def _with_auth(release: Release, deployment: Deployment, reporter: Reporter) -> Release:

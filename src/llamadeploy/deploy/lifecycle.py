@@ -2,21 +2,20 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import get_args
 
 from llamadeploy.deploy import boot, certificate, gateway, notices
 from llamadeploy.deploy.choices import ADDRESS, Resolved, resolve, say_if_address_stays
-from llamadeploy.deploy.preflight import require_weights
 from llamadeploy.deploy.prepare import Survey, prepare, require_port, survey
 from llamadeploy.deploy.router.choose import switch_to
-from llamadeploy.deploy.state import Deployment
+from llamadeploy.deploy.state import PLACES, Deployment
 from llamadeploy.deploy.status import Status, status_of
 from llamadeploy.deploy.transaction import Transaction
+from llamadeploy.deploy.way_back import require_startable
 from llamadeploy.deploy.whereabouts import option
 from llamadeploy.errors import Failure
 from llamadeploy.host.detect import detect
 from llamadeploy.plan import origins
-from llamadeploy.plan.plan import LaneName, Plan, RuntimeName
+from llamadeploy.plan.plan import Plan, RuntimeName
 from llamadeploy.profile.loader import Loaded
 from llamadeploy.profile.schema import Profile
 from llamadeploy.report import SILENT, Reporter
@@ -33,9 +32,10 @@ def up(
 ) -> Status:
     """Serve a profile and prove it. On any failure, what served before serves again.
 
-    `force` starts it even if the memory plan says that it won't fit.
+    `force` starts it even if the memory plan says that it won't fit, or if there is no way back.
     """
     with open_transaction(settings, reporter) as transaction:
+        transaction.force = force
         serving = transaction.deployment.read().serving
         if switch and serving and serving.plan.models:
             switch_to(loaded, transaction)
@@ -82,7 +82,7 @@ def serve(plan: Plan, resolved: Resolved, transaction: Transaction) -> Status:
 
 def rollback(settings: Settings, reporter: Reporter = SILENT) -> Status:
     with open_transaction(settings, reporter) as transaction:
-        plan, options = earlier(transaction.deployment)
+        plan, options = earlier(transaction.deployment, reporter)
         serving = transaction.deployment.read().serving
         if serving and serving.plan.server.runtime != plan.server.runtime:
             reporter.warn(f"{plan.profile} goes back to the {plan.server.runtime} runtime.")
@@ -91,14 +91,14 @@ def rollback(settings: Settings, reporter: Reporter = SILENT) -> Status:
         return status_of(transaction.deployment)
 
 
-def earlier(deployment: Deployment) -> tuple[Plan, Choices]:
+def earlier(deployment: Deployment, reporter: Reporter = SILENT) -> tuple[Plan, Choices]:
     """The plan before this one, checked, and moved to the address where clients are now."""
     state = deployment.read()
     if not (state.current and state.previous):
         message = f"The deployment `{deployment.name}` has nothing earlier to go back to."
         raise Failure("nothing-to-roll-back", message, "Use `llamadeploy switch PROFILE`.")
     plan = state.previous.plan.at(state.current.plan.endpoint)
-    require_weights(plan)
+    require_startable(plan, deployment, reporter)
     require_port(plan.endpoint, deployment)
     address = state.current.options.model_dump(include=ADDRESS)
     return plan, state.previous.options.model_copy(update=address)
@@ -124,7 +124,8 @@ def verify(settings: Settings, reporter: Reporter = SILENT, *, deep: bool = Fals
 def down(settings: Settings, reporter: Reporter = SILENT, *, force: bool = False) -> Status:
     """`force` gives up on a container whose engine does not answer."""
     deployment = Deployment(settings.name)
-    if not deployment.folder.exists():
+    if not (deployment.folder.exists() or deployment.has_server()):
+        boot.disable(deployment)
         return status_of(deployment)
     with deployment.locked():
         deployment.reserve.release()  # so that a full disk can't keep the stop off the record
@@ -138,6 +139,8 @@ def down(settings: Settings, reporter: Reporter = SILENT, *, force: bool = False
             return status_of(deployment)
         state = deployment.read()
         if not state.plans:
+            if deployment.has_server():
+                reporter.step("Stopping a server that has this deployment's label, and no record")
             _stop_unrecorded(deployment)
         transaction = Transaction(deployment, settings, detect(), reporter)
         # Also one that is marked as stopped: a container that was given up on may have come back.
@@ -185,7 +188,7 @@ def _stop_unrecorded(deployment: Deployment) -> None:
 
 
 def _stop_all(deployment: Deployment, runtime: RuntimeName) -> None:
-    for lane in (None, *get_args(LaneName)):
+    for lane in PLACES:
         deployment.runtime(runtime, lane).stop()
     deployment.caddy.service(runtime).stop()
 
@@ -215,10 +218,14 @@ def _already_serves(plan: Plan, options: Choices, transaction: Transaction) -> b
         return False
     if not transaction.deployment.is_running(serving.plan):
         return False
-    transaction.reporter.step(f"{plan.profile} already runs as planned")
     try:
+        if fault := serving.latest_proof.fault:
+            raise Failure(fault.cause, f"Its last proof failed: {fault.message}", "")
+        transaction.deployment.require_key(serving.plan)
+        transaction.deployment.require_same_files(serving.plan)
+        transaction.reporter.step(f"{plan.profile} already runs as planned")
         transaction.prove_again(serving.model_copy(update={"options": options}))
     except Failure as failure:
-        transaction.reporter.warn(f"{failure.message} Starting it afresh.")
+        transaction.reporter.warn(f"{failure.message} Starting it afresh [{failure.cause}].")
         return False
     return True

@@ -9,9 +9,10 @@ from llamadeploy.image.version import build_number
 from llamadeploy.plan import dialect
 from llamadeploy.plan.plan import Plan
 from llamadeploy.process import Finished
-from llamadeploy.report import Reporter
+from llamadeploy.report import SILENT, Reporter
 from llamadeploy.runtime.base import Runtime
 from llamadeploy.weights.check import require_intact
+from llamadeploy.weights.fetch import require_hash
 
 
 def read_dialect(runtime: Runtime, plan: Plan) -> dialect.Dialect:
@@ -47,10 +48,11 @@ def read_build(runtime: Runtime, plan: Plan) -> int | None:
     return build_number(runtime.execute(plan.bare(), ["--version"]).output, plan.server.binary)
 
 
-def require_weights(plan: Plan) -> None:
-    """For a plan made some time ago. A running server does not miss a file that is gone."""
+def require_weights(plan: Plan, reporter: Reporter = SILENT) -> None:
     for part in plan.parts:
         require_intact(part.weights)
+        for file in (file for weight in part.weights for file in weight.files):
+            require_hash(file, reporter)
 
 
 def engine_grants_memlock(runtime: Runtime, plan: Plan) -> bool:

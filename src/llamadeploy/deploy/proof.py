@@ -4,8 +4,10 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from datetime import datetime, timezone
+from functools import partial
 from typing import Any
 
+from llamadeploy.deploy import liveness
 from llamadeploy.deploy.records import Proof, Release
 from llamadeploy.deploy.state import Deployment
 from llamadeploy.diagnose.matcher import explain, recognise
@@ -14,7 +16,7 @@ from llamadeploy.host.facts import Host
 from llamadeploy.plan import attention
 from llamadeploy.plan.plan import Plan
 from llamadeploy.report import Reporter
-from llamadeploy.server import fill, probes, samples
+from llamadeploy.server import activity, fill, probes, samples
 from llamadeploy.server import log as server_log
 from llamadeploy.server.client import Client
 from llamadeploy.settings import Settings
@@ -22,6 +24,7 @@ from llamadeploy.settings import Settings
 _LOG_LINES = 5000
 # What the client reports when all that it knows is that a request failed.
 _SYMPTOMS = ("server-unreachable", "server-hung", "request-refused")
+WRONG_ANSWERS = ("gibberish-output", "wrong-answer")  # worse for a client than no answer
 
 
 class Prover:
@@ -38,6 +41,7 @@ class Prover:
         self._runtime = deployment.runtime_of(plan)
         self.client = deployment.client(plan, settings.probe_timeout)
         self._restarts = 0
+        self._has_answered = False  # until then, silence is only a slow start
 
     def log(self, tail: int | None = None) -> Iterable[str]:
         return self._runtime.log(tail=tail)
@@ -60,6 +64,7 @@ class Prover:
         self.wait_until_ready()
         if not brief:  # the watchdog's restart would not mend it
             attention.require_kernels_of(release.build, self._served)
+        self._require_progress()
         filled = [self.fill_context()] if deep else []
         proof = self._ask(release.proof.gpu_weights_mib, brief=brief)
         self.require_speed(proof, release)
@@ -69,6 +74,8 @@ class Prover:
         """For a server that was started earlier, and whose restarts so far are no news."""
         instance = self._deployment.instance_of(self._plan)
         self._restarts = instance.restarts if instance else 0
+        liveness.require_not_suspended(self._runtime)
+        self._has_answered = True
         self._wait()
 
     def fill_context(self) -> probes.Answer:
@@ -94,10 +101,16 @@ class Prover:
 
     def _wait(self) -> None:
         deadline = time.monotonic() + self._settings.start_timeout
+        silence = liveness.Silence(self._settings.hang_timeout, self._reporter)
         while True:
             self._require_alive()
-            if self.client.health() == "ready":
+            if (health := self.client.health()) == "ready":
                 return
+            if health == "loading":
+                self._has_answered = True
+                silence.broken()
+            elif self._has_answered:
+                silence.bear(list(self._runtime.log(tail=1)))
             if time.monotonic() > deadline:
                 raise self._from_log(
                     "start-timeout",
@@ -105,6 +118,16 @@ class Prover:
                     "If the disk is only slow, raise LLAMADEPLOY_START_TIMEOUT.",
                 )
             time.sleep(0.05)
+
+    def _require_progress(self) -> None:
+        """/health answers even when the loop that does the work is stuck."""
+        patience = self._settings.hang_timeout
+        if self._served.may_sleep:  # asking would wake it, which may take any time
+            return
+        say = partial(liveness.say_waiting, patience, self._reporter)
+        with self._watching():
+            if activity.watch(self.client, lambda: self.log(tail=200), patience, say) == "stuck":
+                raise liveness.hung(patience)
 
     def _require_alive(self) -> None:
         instance = self._deployment.instance_of(self._plan)

@@ -1,10 +1,11 @@
 """What a deployment stores: what was proven, what came before it, and any switch under way."""
 
 from collections.abc import Callable, Iterable
-from datetime import datetime
+from datetime import datetime, timezone
 
 from pydantic import Field
 
+from llamadeploy.errors import Failure
 from llamadeploy.image.version import build_number
 from llamadeploy.plan.plan import Frozen, Plan
 from llamadeploy.server import log as server_log
@@ -12,6 +13,12 @@ from llamadeploy.server.probes import Answer
 from llamadeploy.settings import Choices
 
 _COLLAPSE = 4  # times slower than when it was proven
+
+
+class Fault(Frozen):
+    at: datetime
+    cause: str
+    message: str
 
 
 class Proof(Frozen):
@@ -24,6 +31,16 @@ class Proof(Frozen):
     state_mib: float | None = None  # a hybrid model's, for each prompt; None: not yet read
     window_tokens: int | None = None  # of sliding-window layers
     models: dict[str, "Proof"] = Field(default_factory=dict)  # a router's, each model's own
+    fault: Fault | None = None  # of a later try, which this one therefore no longer stands for
+
+    def failed(self, failure: Failure) -> "Proof":
+        """For a router, also the model that the failure names."""
+        fault = Fault(at=datetime.now(timezone.utc), cause=failure.cause, message=failure.message)
+        models = {
+            name: own.failed(failure) if name == failure.details.get("model") else own
+            for name, own in self.models.items()
+        }
+        return self.model_copy(update={"fault": fault, "models": models})
 
     def with_caches(self, read_log: Callable[[], Iterable[str]]) -> "Proof":
         """With its caches' sizes. An earlier version's proof lacks them, or has them wrong."""

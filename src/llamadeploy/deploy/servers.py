@@ -8,6 +8,7 @@ from datetime import datetime, timezone
 from functools import partial
 
 from llamadeploy import files
+from llamadeploy.deploy import liveness
 from llamadeploy.deploy.diagnosis import verdict_lines
 from llamadeploy.deploy.proof import Prover
 from llamadeploy.deploy.records import Proof
@@ -45,7 +46,9 @@ class Servers:
         self.start_gateway(plan)
         self.deployment.runtime_of(plan).start(plan)
         try:
-            return self.prover(plan).prove_new(self.host)
+            proof = self.prover(plan).prove_new(self.host)
+            self.deployment.require_key(plan)
+            return proof
         except Failure as failure:
             folder = self.deployment.folder
             logs_here = plan.server.runtime == "native"
@@ -77,6 +80,8 @@ class Servers:
         if not self.deployment.is_running(plan):
             return
         self.reporter.step(f"Stopping {plan.profile}")
+        if self._is_frozen(plan):
+            return
         patience = self.settings.drain_timeout
         if plan.lane and "drain_timeout" not in self.settings.model_fields_set:
             patience = self.settings.hold_timeout / 3  # no new request can prolong this wait
@@ -87,12 +92,12 @@ class Servers:
         self.deployment.runtime_of(plan).stop()
 
     def give_up(self, plan: Plan) -> None:
-        """Turn a gateway's clients away, and leave no unproven server for it to be opened to."""
+        """Turn a gateway's clients away, and leave no unproven server answering."""
         if plan.lane:
             with suppress(Failure, OSError):
                 self.deployment.caddy.close()
-            with suppress(Failure, OSError):
-                self.stop(plan)
+        with suppress(Failure, OSError):
+            self.stop(plan)
 
     def stop_gateway(self, plan: Plan) -> None:
         if plan.endpoint.gateway:
@@ -106,6 +111,11 @@ class Servers:
                 files.write_atomic(self.deployment.failed_log, "".join(f"{x}\n" for x in lines))
                 return {"log": str(self.deployment.failed_log)}
         return {}
+
+    def _is_frozen(self, plan: Plan) -> bool:
+        """Its requests will never finish."""
+        silent = self.deployment.client(plan).health() == "unreachable"
+        return silent and liveness.uses_no_cpu(self.deployment.runtime_of(plan))
 
     def _is_starting(self, plan: Plan) -> bool:
         health = self.deployment.client(plan).health()

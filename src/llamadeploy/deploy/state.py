@@ -5,10 +5,11 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Literal, get_args
 
 from llamadeploy import files, paths
-from llamadeploy.deploy import whereabouts
-from llamadeploy.deploy.keyfile import KeyFile, new_key
+from llamadeploy.deploy import access, whereabouts
+from llamadeploy.deploy.keyfile import KeyFile
 from llamadeploy.deploy.records import Proof, Release, State
 from llamadeploy.deploy.reserve import Reserve
 from llamadeploy.deploy.statefile import StateFile
@@ -19,13 +20,17 @@ from llamadeploy.host.usage import Usage, usage_of
 from llamadeploy.plan import caddy
 from llamadeploy.plan.plan import LaneName, Plan, RuntimeName
 from llamadeploy.report import Reporter
+from llamadeploy.runtime import container, daemon, opened
 from llamadeploy.runtime.base import Instance, Runtime
 from llamadeploy.runtime.compose import ComposeRuntime
 from llamadeploy.runtime.gateway import Caddy
 from llamadeploy.runtime.native import NativeRuntime
-from llamadeploy.server.client import Client, Refused
+from llamadeploy.server.client import Client
 
 __all__ = ["Deployment", "Proof", "Release", "State"]  # the records too, for older callers
+
+Place = LaneName | Literal["aside"] | None  # each has a folder and a label, and holds one server
+PLACES: tuple[Place, ...] = (None, *get_args(LaneName), "aside")
 
 
 class Deployment:
@@ -44,7 +49,7 @@ class Deployment:
         self.engine = Engine()
         self._project = f"llamadeploy-{self.unique_name}"
         self.caddy = Caddy(self.folder / "gateway", f"{self._project}-gateway", self.engine)
-        self._runtimes: dict[tuple[RuntimeName, LaneName | None], Runtime] = {}
+        self._runtimes: dict[tuple[RuntimeName, Place], Runtime] = {}
 
     @classmethod
     def all(cls) -> list["Deployment"]:
@@ -94,7 +99,7 @@ class Deployment:
     def make_folder(self) -> None:
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
 
-    def runtime(self, name: RuntimeName, lane: LaneName | None = None) -> Runtime:
+    def runtime(self, name: RuntimeName, lane: Place = None) -> Runtime:
         if (name, lane) not in self._runtimes:
             folder = self.folder / f"lane-{lane}" if lane else self.folder
             project = f"{self._project}-{lane}" if lane else self._project
@@ -106,7 +111,8 @@ class Deployment:
         return self._runtimes[name, lane]
 
     def runtime_of(self, plan: Plan) -> Runtime:
-        return self.runtime(plan.server.runtime, plan.lane.name if plan.lane else None)
+        lane = plan.lane.name if plan.lane else None
+        return self.runtime(plan.server.runtime, "aside" if plan.aside else lane)
 
     def instance_of(self, plan: Plan) -> Instance | None:
         instance = self.runtime_of(plan).instance()
@@ -153,16 +159,36 @@ class Deployment:
         return next(iter(self.keys.read()), None) if plan.endpoint.key_file else None
 
     def require_key(self, plan: Plan) -> None:
-        """The server read its keys when it started, and the file may have changed since."""
-        if not plan.endpoint.key_file:
-            return
-        try:
-            self.client(plan).get("/props", timeout=2)
-        except Failure as failure:
-            if isinstance(failure, Refused) and failure.status == 401:
-                message = f"{self.key_file} is damaged, or was changed after the server started."
-                fix = "Put it back, or run `up` again. With no key in it, that makes a new one."
-                raise Failure("state-damaged", message, fix) from failure
+        """That the server holds exactly the keys that the file has now."""
+        if plan.endpoint.key_file:
+            access.require_keys(self.keys, lambda key: self.client(plan).with_key(key))
+            if self.key_file in self.changed_files(plan):  # it may hold some that have left it
+                raise access.keys_changed(self.keys)
+
+    def changed_files(self, plan: Plan) -> list[Path]:
+        """Since its running server opened them."""
+        instance = self.instance_of(plan)
+        return opened.changed(plan, instance) if instance and instance.running else []
+
+    def require_same_files(self, plan: Plan) -> None:
+        """Those that it may read again. A program that is replaced goes on as it was loaded."""
+        for path in self.changed_files(plan):
+            if path != self.key_file and (plan.models or str(path) != plan.server.binary):
+                raise self.file_changed(path)
+
+    def file_changed(self, path: Path) -> Failure:
+        fix = f"`{self.command('up PROFILE')}` checks it, and starts the server on it."
+        return Failure("file-changed", f"{path} has changed since the server opened it.", fix)
+
+    def has_server(self) -> bool:
+        return any(owner.is_relative_to(self.folder) for owner in server_folders(self.engine))
+
+    def note_failed_proof(self, failure: Failure) -> None:
+        """So that nothing shows the earlier proof as the latest. The caller holds the lock."""
+        if (current := self.read().current) and failure.exit_code == 1:
+            latest = current.latest_proof.failed(failure)
+            with suppress(OSError):
+                self.update(current=current.model_copy(update={"latest_proof": latest}))
 
     def provide_for(self, plan: Plan) -> None:
         """Make the key and the slots folder, if the plan has them and they are not there yet."""
@@ -170,9 +196,8 @@ class Deployment:
         for mount in plan.mounts:
             if mount.kind == "slots":
                 mount.source.mkdir(exist_ok=True)
-            # An empty file would leave the server open to all.
-            elif mount.kind == "key" and not self.keys.read():
-                self.keys.write([new_key()])
+            elif mount.kind == "key":
+                self.keys.prepare()
 
     def keep(self, content: bytes, suffix: str, mode: int = 0o644) -> Path:
         copy = self.kept_as(content, suffix)
@@ -187,3 +212,11 @@ class Deployment:
 
     def command(self, words: str) -> str:
         return whereabouts.command(self.name, words)
+
+
+def server_folders(engine: Engine) -> list[Path]:
+    """By their labels, as a server outlives a folder that was deleted by hand."""
+    owners = [owner for _, owner in daemon.owned()]
+    with suppress(Failure):  # there may be no engine
+        owners += container.owners(engine)
+    return owners

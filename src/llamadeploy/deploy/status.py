@@ -64,7 +64,11 @@ def status_of(deployment: Deployment, *, repeated: bool = False) -> Status:
     switching_to = state.pending.profile if state.pending else None
     if not state.current:
         phase: Phase = "switching" if state.pending else "absent"
-        return Status(name=deployment.name, phase=phase, switching_to=switching_to)
+        lost = not state.pending and deployment.has_server()
+        problem = f"A server runs with no record. `{deployment.command('down')}` stops it." * lost
+        return Status(
+            name=deployment.name, phase=phase, switching_to=switching_to, problem=problem or None
+        )
     plan = state.current.plan
     gateway = plan.endpoint.gateway
     try:
@@ -75,6 +79,9 @@ def status_of(deployment: Deployment, *, repeated: bool = False) -> Status:
         )
     except Failure as failure:
         live = {"phase": "dead", "problem": failure.in_words}
+    if (fault := state.current.latest_proof.fault) and not state.stopped:
+        again = f"`{deployment.command('verify')}` tries again, and `up` starts it afresh."
+        live["problem"] = live.get("problem") or f"Its last proof failed. {fault.message} {again}"
     on_record = Status(
         name=deployment.name,
         phase="switching",
@@ -141,8 +148,9 @@ def _live(
     load = _load(client, plan, disturbs, repeated) if ready else None
     problem = None
     try:
-        if ready and not (load or pending):
+        if ready and not pending:
             deployment.require_key(plan)
+            deployment.require_same_files(plan)
         certificate.require_served_valid(plan)
     except Failure as failure:
         problem = failure.in_words

@@ -7,10 +7,10 @@ from llamadeploy.deploy import fitting, guard
 from llamadeploy.deploy.claim import port_claimed
 from llamadeploy.deploy.gateway import in_lane, on_free_port
 from llamadeploy.deploy.outage import EngineWatch
-from llamadeploy.deploy.preflight import require_weights
 from llamadeploy.deploy.records import Proof, Release, State
 from llamadeploy.deploy.servers import Servers
 from llamadeploy.deploy.state import Deployment
+from llamadeploy.deploy.way_back import require_startable, require_way_back, set_aside
 from llamadeploy.errors import Failure, Interrupted, as_failure
 from llamadeploy.host.detect import detect
 from llamadeploy.host.facts import Host
@@ -34,6 +34,7 @@ class Transaction:
         self.settings = settings
         self.host = host
         self.reporter = reporter
+        self.force = False  # stop the old server even if it could not be brought back
         self.servers = Servers(deployment, settings, host, reporter)
 
     def replace(
@@ -49,7 +50,7 @@ class Transaction:
         """
         before = self.deployment.read()
         old = before.serving.plan if before.serving else None
-        require_weights(plan)
+        require_startable(plan, self.deployment, self.reporter)
         plan = in_lane(plan, old)
         self.deployment.reserve.claim()
         watch = EngineWatch(self.deployment.engine, old or plan, self.reporter)
@@ -77,7 +78,7 @@ class Transaction:
         before = self.deployment.read()
         old = before.serving.plan if before.serving else None
         if old:
-            require_weights(old)
+            require_way_back(old, self.deployment, self.reporter)
         self.deployment.reserve.claim()
         watch = EngineWatch(self.deployment.engine, old, self.reporter)
         with self._guarded(old):
@@ -119,27 +120,39 @@ class Transaction:
         with self._guarded(plan):
             try:
                 if plan.lane:  # on record, so that a crash can't leave requests waiting
-                    self.deployment.update(pending=plan)
-                    self.deployment.caddy.hold()
+                    with suppress(OSError):  # a full disk must not keep it from healing
+                        self.deployment.update(pending=plan)
+                        self.deployment.caddy.hold()
                 self.servers.stop(plan)
                 plan = on_free_port(plan)
                 proof = self.servers.start(plan)
                 self.servers.prover(plan).require_speed(proof, release)
                 self.servers.admit(plan)
                 release = release.model_copy(update={"latest_proof": proof})
-            except BaseException:
+            except BaseException as error:
+                failure = as_failure(error)
                 self.servers.keep_log(plan)
-                self.servers.give_up(plan)
+                # One that is only slow has answered correctly, and is better than none.
+                if plan.lane or failure.cause != "speed-collapse":
+                    self.servers.give_up(plan)
+                latest = release.latest_proof.failed(failure)
+                release = release.model_copy(update={"latest_proof": latest})
                 raise
             finally:
                 current = release.model_copy(update={"plan": plan})
-                self.deployment.update(current=current, pending=None)
+                with suppress(OSError):
+                    self.deployment.update(current=current, pending=None)
 
     def prove_again(self, release: Release, *, deep: bool = False) -> None:
         if release.plan.lane:
             self.deployment.caddy.require_open(release.plan)
+        prover = self.servers.prover(release.plan)
+        with self._noting_failure():
+            prover.wait_until_ready()
         self.deployment.require_key(release.plan)
-        proof = self.servers.prover(release.plan).prove_again(release, deep=deep)
+        with self._noting_failure():
+            proof = prover.prove_again(release, deep=deep)
+        self.deployment.require_same_files(release.plan)
         self.deployment.update(current=release.model_copy(update={"latest_proof": proof}))
 
     def stop(self, plan: Plan) -> None:
@@ -157,6 +170,7 @@ class Transaction:
         if beside:
             self.deployment.update(pending=plan, old_untouched=True)
         else:
+            self._protect(plan)
             self._make_way(plan, old or plan, hold=seamless)
         if keys:
             self.deployment.keys.change(keys)
@@ -167,15 +181,39 @@ class Transaction:
                 raise
         self.reporter.warn(f"{plan.profile} does not fit beside {old.profile} after all.")
         self.servers.stop(plan)
+        self._protect(plan, may_fit=False)
         self._make_way(plan, old, hold=True)
         return self.servers.start(plan)
 
+    def _protect(self, plan: Plan, *, may_fit: bool = True) -> None:
+        """A good server that could not be brought back gives way only to a proven plan."""
+        serving = self.deployment.read().serving
+        if (
+            not serving
+            or serving.latest_proof.fault
+            or not self.deployment.is_running(serving.plan)
+        ):
+            return
+        try:
+            require_way_back(serving.plan, self.deployment, self.reporter)
+            return
+        except Failure as obstacle:
+            why = f"{obstacle.message} {serving.plan.profile} can't be restored once it is stopped"
+        if may_fit and fitting.fits_beside(plan, detect()):
+            self.reporter.warn(f"{why}, so {plan.profile} is first proven beside it.")
+            aside = set_aside(plan)
+            self.deployment.update(pending=aside, old_untouched=True)
+            self.servers.start(aside)
+            self.servers.stop(aside)
+        elif self.force:
+            self.reporter.warn(f"{why}.")
+        else:
+            message = f"{why}, and there may be no room to try {plan.profile} beside it."
+            down = self.deployment.command("down")
+            raise Failure("no-way-back", message, f"To risk it, pass --force, or run `{down}`.")
+
     def _make_way(self, plan: Plan, old: Plan, *, hold: bool) -> None:
         """Stop the old server. With `hold`, its gateway stays, and keeps new requests waiting."""
-        try:
-            require_weights(old)
-        except Failure as gone:
-            self.reporter.warn(f"{gone.message} {old.profile} can't be restored if this fails.")
         if hold:
             self.deployment.update(pending=plan, old_untouched=True)
             self.reporter.step("Holding new requests")
@@ -242,6 +280,14 @@ class Transaction:
             self.reporter.warn(f"{slower} That is now the speed to hold it against.")
 
     @contextmanager
+    def _noting_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except Failure as failure:
+            self.deployment.note_failed_proof(failure)
+            raise
+
+    @contextmanager
     def _undone_on_failure(self, before: State, watch: EngineWatch) -> Iterator[None]:
         try:
             yield
@@ -271,10 +317,14 @@ class Transaction:
         details = self.servers.keep_log(failed, failure) if keep_log else {}
         old = before.serving.plan if before.serving else None
         self.deployment.reserve.release()
+        second = None
         try:
             self.deployment.keys.revert()
             if not (old and state.old_untouched and self._go_back(failed, old)):
-                self._restore(failed, old)
+                proof = self._restore(failed, old)
+                if proof and before.current and before.current.latest_proof.fault:
+                    current = before.current.model_copy(update={"latest_proof": proof})
+                    before = before.model_copy(update={"current": current})
             details["restored"] = old.profile if old else None
         except (Failure, OSError) as error:
             second = as_failure(error)
@@ -282,7 +332,7 @@ class Transaction:
             if old and old.lane and state.old_untouched and second.cause in _NO_ENGINE:
                 with suppress(OSError):  # it may well be running, or come back with the engine
                     self.deployment.caddy.send_to(old.lane)
-            else:
+            elif not (old and state.old_untouched and second.cause in _NO_ENGINE):
                 self.servers.give_up(old or failed)
             if second.cause in (*_NO_ENGINE, "disk-full"):
                 return details  # left pending, so that the next command tries again
@@ -290,6 +340,8 @@ class Transaction:
             self.deployment.write(
                 before.model_copy(update={"pending": None, "old_untouched": False})
             )
+        if old and second:
+            self.deployment.note_failed_proof(second)
         return details
 
     def _go_back(self, failed: Plan, old: Plan) -> bool:
@@ -307,7 +359,7 @@ class Transaction:
             self.reporter.warn(f"{failed.profile} is still there: {failure.in_words}")
         return True
 
-    def _restore(self, failed: Plan, old: Plan | None) -> None:
+    def _restore(self, failed: Plan, old: Plan | None) -> Proof | None:
         try:
             self._hold(failed)
             if failed.lane:
@@ -320,9 +372,12 @@ class Transaction:
             # A dead engine must not keep a native server from coming back.
             if not old or old.server.runtime == failed.server.runtime:
                 raise
-        if old:
-            self.reporter.step(f"Restoring {old.profile}")
-            self._hold(old)
-            self.servers.stop(old)
-            self.servers.start(old)
-            self.servers.admit(old)
+        if not old:
+            return None
+        self.reporter.step(f"Restoring {old.profile}")
+        self._hold(old)
+        self.servers.stop(old)
+        require_startable(old, self.deployment, self.reporter)
+        proof = self.servers.start(old)
+        self.servers.admit(old)
+        return proof

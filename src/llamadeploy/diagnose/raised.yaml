@@ -11,6 +11,7 @@ docker-installing: JetPack's own service is replacing Docker in the background.
 docker-remote: DOCKER_HOST or Docker's context names another machine, which can't mount this one's weights.
 download-failed: A llama.cpp archive is missing, was cut short, or its server can't be reached.
 engine-error: Docker refused a request, or was restarted in mid-switch.
+file-changed: A file that the running server opened has been changed or replaced since.
 file-error: A file could not be read or written.
 internal-error: A bug in llamadeploy. LLAMADEPLOY_DEBUG=1 shows the traceback.
 interrupted: Ctrl-C or a signal ended the command.
@@ -19,6 +20,7 @@ invalid-profile: The profile is missing or wrong.
 invalid-usage: The command line is wrong.
 jetpack-too-old: The Jetson runs JetPack 5 or older.
 no-gpu: A GPU is required, and the machine has none, or not the one named.
+no-way-back: The running server could not be restored, and the new one has no room to be tried beside it.
 not-running: The deployment has no server, or no log.
 nothing-to-roll-back: No earlier plan was proven.
 push-failed: The registry did not take the image.
@@ -26,6 +28,7 @@ quant-ambiguous: The source matches several files.
 request-refused: The server answered a probe with an HTTP error.
 server-crashed: The server exited, and its log shows no known cause.
 server-hung: The server did not answer in time.
+server-open: The server should ask for a key, and lets a client in without one.
 server-stuck: The server's process survives SIGKILL.
 server-unreachable: Nothing answers at the server's address.
 speed-collapse: The server runs at under a quarter of its proven speed.

@@ -15,6 +15,8 @@ from llamadeploy.weights.weight import Weight
 RuntimeName = Literal["docker", "native"]
 LaneName = Literal["a", "b"]
 CONTAINER_PORT = 8080  # the one that upstream's images check for health
+# A server with no key lets everyone in. With this one, an emptied key file lets nobody in.
+_UNKNOWABLE_KEY = "/proc/sys/kernel/random/uuid"
 
 
 class Frozen(BaseModel):
@@ -160,6 +162,7 @@ class Plan(Frozen):
     models: tuple[RoutedModel, ...] = ()  # only a router has any
     footprint: Footprint | None = None  # None: unknown
     lane: Lane | None = None
+    aside: bool = False  # on trial beside the server that it is to replace, on a port of its own
 
     @property
     def digest(self) -> str:
@@ -227,6 +230,8 @@ class Plan(Frozen):
     def args(self) -> tuple[str, ...]:
         bind, port = self.listens_on
         key = [arg for mount in self._key_mounts for arg in ("--api-key-file", mount.target)]
+        if key and self.server.runtime == "docker":  # which restarts it without us
+            key += ["--api-key-file", _UNKNOWABLE_KEY]
         return ("--host", bind, "--port", str(port), *key, *self.flags)
 
     @property

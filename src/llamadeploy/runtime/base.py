@@ -28,6 +28,7 @@ class Instance:
     stopped_on_purpose: bool = False  # by `docker stop` or `docker pause`
     start_error: str = ""
     started: datetime | None = None
+    opened: str = ""  # see opened.py
 
     @property
     def last_words(self) -> list[str]:

@@ -9,6 +9,7 @@ from llamadeploy import process
 from llamadeploy.engine import Engine
 from llamadeploy.plan import render
 from llamadeploy.plan.plan import Plan
+from llamadeploy.runtime import opened
 from llamadeploy.runtime.base import OWNER_VARIABLE, count_connections
 from llamadeploy.runtime.container import Container, compose
 
@@ -40,7 +41,7 @@ class ComposeRuntime(Container):
             render.compose(
                 _with_present_nodes(plan).model_copy(update={"env": marked}),
                 project=self.project,
-                labels=self.labels(plan.digest),
+                labels=self.labels(plan.digest, opened.label(plan)),
                 image=proven_image(plan, self._engine),
                 gateway_network=self._gateway_network,
             )

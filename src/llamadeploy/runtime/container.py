@@ -14,7 +14,7 @@ from llamadeploy.runtime.base import STOP_SECONDS, Instance
 if TYPE_CHECKING:
     import docker
 
-OWNER, _PLAN = "llamadeploy.owner", "llamadeploy.plan"
+OWNER, _PLAN, _OPENED = "llamadeploy.owner", "llamadeploy.plan", "llamadeploy.opened"
 _COMPOSE_LOG = "compose.log"
 _REMOVAL_SECONDS = 60
 
@@ -25,9 +25,9 @@ class Container:
         self._engine = engine
         self.project = project
 
-    def labels(self, digest: str) -> dict[str, str]:
+    def labels(self, digest: str, opened: str = "") -> dict[str, str]:
         """What the Compose file must give the container."""
-        return {OWNER: str(self._folder), _PLAN: digest}
+        return {OWNER: str(self._folder), _PLAN: digest, **({_OPENED: opened} if opened else {})}
 
     def launch(self, compose_file: str) -> None:
         from llamadeploy.diagnose.matcher import explain
@@ -72,6 +72,7 @@ class Container:
                     stopped_on_purpose=state["Paused"] or self._was_told_to_stop(state),
                     start_error=state["Error"],
                     started=parse_time(state["StartedAt"]) if running else None,
+                    opened=container["Labels"].get(_OPENED, ""),
                 )
         return None
 

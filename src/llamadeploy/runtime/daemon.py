@@ -3,7 +3,6 @@
 import os
 import subprocess
 import time
-from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime, timezone
@@ -14,32 +13,36 @@ import psutil
 from llamadeploy import process
 from llamadeploy.errors import Failure
 from llamadeploy.runtime.base import OWNER_VARIABLE, STOP_SECONDS, Instance
+from llamadeploy.runtime.logfile import LogFile
 
 # With the label in the environment, no pid file can go stale or go unwritten.
-_PLAN = "LLAMADEPLOY_PLAN"
+_PLAN, _OPENED = "LLAMADEPLOY_PLAN", "LLAMADEPLOY_OPENED"
 
 
 class Daemon:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._log = folder / "server.log"
-        self._child: tuple[subprocess.Popen[bytes], str] | None = None
+        self._log = LogFile(folder / "server.log")
+        self._child: tuple[subprocess.Popen[bytes], dict[str, str]] | None = None
 
-    def launch(self, command: Sequence[str], env: Mapping[str, str], digest: str) -> None:
+    def launch(
+        self, command: Sequence[str], env: Mapping[str, str], digest: str, opened: str = ""
+    ) -> None:
         self.stop()
         self._folder.mkdir(exist_ok=True)
-        self._log.unlink(missing_ok=True)
-        with self._log.open("ab") as log:
+        labels = {OWNER_VARIABLE: str(self._folder), _PLAN: digest, _OPENED: opened}
+        with self._log.begin() as log:
             child = subprocess.Popen(
                 command,
-                env={**env, OWNER_VARIABLE: str(self._folder), _PLAN: digest},
+                env={**env, **labels},
                 cwd=self._folder,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
             )
-        self._child = child, digest
+        self._child = child, labels
+        self._log.rotate_while(child.pid)
 
     def stop(self) -> None:
         ours = [found for found, _ in self._labelled()]
@@ -66,35 +69,26 @@ class Daemon:
 
     def instance(self) -> Instance | None:
         if self._child:
-            child, digest = self._child
+            child, labels = self._child
             if (code := child.poll()) is not None:
-                return Instance(digest, running=False, exit_code=process.shell_code(code))
-            return _running(psutil.Process(child.pid), digest)
-        for found, digest in self._labelled():
+                return Instance(labels[_PLAN], running=False, exit_code=process.shell_code(code))
+            return _running(psutil.Process(child.pid), labels)
+        for found, labels in self._labelled():
             with suppress(psutil.NoSuchProcess, ProcessLookupError):
                 if os.getsid(found.pid) == found.pid:  # and not a child that outlived it
-                    return _running(found, digest)
+                    return _running(found, labels)
         return None
 
     def pids(self) -> list[int]:
         return [found.pid for found, _ in self._labelled()]
 
     def log(self, *, tail: int | None = None, follow: bool = False) -> Iterator[str]:
-        if not self._log.exists():
-            return
-        with self._log.open(errors="replace") as file:
-            yield from (line.rstrip("\n") for line in (file if tail is None else deque(file, tail)))
-            pending = ""
-            while follow:
-                follow = any(self._labelled()) and os.fstat(file.fileno()).st_nlink > 0
-                *lines, pending = (pending + file.read()).split("\n")
-                yield from lines
-                time.sleep(0.2)
+        return self._log.lines(tail, (lambda: any(self._labelled())) if follow else None)
 
-    def _labelled(self) -> Iterator[tuple[psutil.Process, str]]:
+    def _labelled(self) -> Iterator[tuple[psutil.Process, dict[str, str]]]:
         for found, environment in _labelled_under(str(self._folder)):
             if environment[OWNER_VARIABLE] == str(self._folder):
-                yield found, environment[_PLAN]
+                yield found, environment
 
 
 def owned() -> list[tuple[psutil.Process, Path]]:
@@ -115,9 +109,9 @@ def _labelled_under(prefix: str) -> Iterator[tuple[psutil.Process, dict[str, str
                 yield candidate, environment
 
 
-def _running(found: psutil.Process, digest: str) -> Instance:
+def _running(found: psutil.Process, labels: Mapping[str, str]) -> Instance:
     started = datetime.fromtimestamp(found.create_time(), timezone.utc)
-    return Instance(digest, running=True, started=started)
+    return Instance(labels[_PLAN], running=True, started=started, opened=labels.get(_OPENED, ""))
 
 
 def _alive(each: psutil.Process) -> bool:

@@ -7,6 +7,7 @@ from pathlib import Path
 from llamadeploy import process
 from llamadeploy.errors import Failure
 from llamadeploy.plan.plan import Plan
+from llamadeploy.runtime import opened
 from llamadeploy.runtime.base import count_connections
 from llamadeploy.runtime.daemon import Daemon
 
@@ -20,8 +21,9 @@ class NativeRuntime(Daemon):
         return process.run([plan.server.location, *trial.args], env=_environment(plan))
 
     def start(self, plan: Plan) -> None:
+        command = [plan.server.location, *plan.args]
         try:
-            self.launch([plan.server.location, *plan.args], _environment(plan), plan.digest)
+            self.launch(command, _environment(plan), plan.digest, opened.label(plan))
         except OSError as error:
             if error.filename != plan.server.location:
                 raise

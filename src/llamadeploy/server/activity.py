@@ -15,7 +15,10 @@ _WORTH_KEEPING = 128  # tokens; our own probes leave fewer
 
 
 def watch(
-    client: Client, recent_log: Callable[[], Iterable[str]], patience: float
+    client: Client,
+    recent_log: Callable[[], Iterable[str]],
+    patience: float,
+    on_silence: Callable[[], None] = lambda: None,
 ) -> Literal["idle", "busy", "stuck"]:
     """Busy means seen to advance. /slots waits for a batch to end, so the log is heard too."""
     deadline = time.monotonic() + patience
@@ -30,6 +33,8 @@ def watch(
         except Failure as failure:
             if failure.cause == "request-refused":  # --no-slots: only a probe can tell
                 return "idle"
+            if "log" not in first:
+                on_silence()
             witness, seen = "log", [line for line in recent_log() if _PROGRESS.search(line)][-1:]
         if first.setdefault(witness, seen) != seen and seen:
             return "busy"

@@ -43,7 +43,7 @@ class Client:
         self.slot: int | None = None  # set it to keep our requests in one slot
         self.model: str | None = None  # set it to speak to one of a router's models
         self.autoload: bool | None = None  # whether that may load it; None is the router's choice
-        self._headers = {"Authorization": f"Bearer {key}"} if key else {}
+        self.with_key(key)
         self._timeout = timeout
         self._socket = socket
         self._verify = verify
@@ -64,6 +64,11 @@ class Client:
                 limits=httpx.Limits(max_keepalive_connections=0),
             ),
         )
+
+    def with_key(self, key: str | None) -> "Client":
+        """This same client, which from now on sends that key, or none."""
+        self._headers = {"Authorization": f"Bearer {key}"} if key else {}
+        return self
 
     def health(self, path: str = "/health") -> str:
         """`ready`, `loading` or `unreachable`."""

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 
 from filelock import FileLock
@@ -37,6 +38,21 @@ def fetch_file(repo: str, commit: str, file: RemoteFile, reporter: Reporter) -> 
         link.unlink(missing_ok=True)
         link.symlink_to(os.path.relpath(blob, link.parent))
     return WeightFile(path=link, size=record.size, sha256=record.sha256)
+
+
+def require_hash(file: WeightFile, reporter: Reporter) -> None:
+    """For a file that was fetched earlier. It is read only if it was written to since."""
+    if not file.sha256:
+        return
+    link = file.path.readlink() if file.path.is_symlink() else file.path
+    blob = Path(os.path.normpath(file.path.parent / link))  # as the ledger names it
+    record = ledger.hashed(blob)
+    if (record.sha256 if record else sha256_of(file.path, file.path.name, reporter)) != file.sha256:
+        fix = "`llamadeploy pull PROFILE` fetches it again."
+        raise Failure("model-corrupt", f"{file.path} no longer has its hash.", fix)
+    if not record:
+        with suppress(OSError):
+            ledger.note_hashed(blob, file.sha256, fetched=False)
 
 
 def sha256_of(path: Path, name: str, reporter: Reporter) -> str:

@@ -2,7 +2,9 @@
 
 import time
 from collections.abc import Iterable
+from functools import partial
 
+from llamadeploy.deploy import access
 from llamadeploy.deploy.cluster.state import Home, Proven
 from llamadeploy.deploy.cluster.trouble import Lookout
 from llamadeploy.deploy.proof import Prover
@@ -34,6 +36,8 @@ class PodProver(Prover):
                     self.client = Client(url, key, self._settings.probe_timeout)
                     if self.client.health() != "ready":
                         return None
+                    if self._plan.endpoint.key_file:
+                        access.require_keys(self._deployment.keys, partial(Client, url))
                     if not known:
                         return self.prove_new(Host())
                     if speed:

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from llamadeploy.deploy.preflight import require_weights
+from llamadeploy.deploy.proof import WRONG_ANSWERS
 from llamadeploy.deploy.records import Release
 from llamadeploy.deploy.router.models import Crowded, Models, PushedOut
 from llamadeploy.deploy.router.proof import ModelProver, combined
@@ -56,7 +58,9 @@ def switch_to(wanted: str | Loaded, transaction: Transaction) -> None:
     _refuse_new_options(release, transaction)
     if plan.lane:
         deployment.caddy.require_open(plan)
+    deployment.require_key(plan)
     with _restoring(plan, name, transaction) as models:
+        _require_its_files(plan, name, transaction)
         with suppress(PushedOut):  # our questions then take their turn among the clients'
             models.load(name)
         prover = ModelProver(plan, name, deployment, settings, transaction.reporter)
@@ -65,10 +69,7 @@ def switch_to(wanted: str | Loaded, transaction: Transaction) -> None:
 
 
 def load(wanted: str, transaction: Transaction) -> None:
-    plan = require_router(transaction.deployment).plan
-    name = model_for(wanted, plan, transaction.deployment).name
-    with _restoring(plan, name, transaction) as models:
-        models.load(name)
+    switch_to(wanted, transaction)
 
 
 def unload(wanted: str, transaction: Transaction) -> None:
@@ -76,6 +77,14 @@ def unload(wanted: str, transaction: Transaction) -> None:
     name = model_for(wanted, plan, transaction.deployment).name
     with naming(name):
         _models(plan, transaction).unload(name)
+
+
+def _require_its_files(plan: Plan, name: str, transaction: Transaction) -> None:
+    """A local file has no hash to hold it to, so the proof judges one that has changed."""
+    part = plan.part(name)
+    own = {file.path for weight in part.weights for file in weight.files if file.sha256}
+    if own & set(transaction.deployment.changed_files(plan)):
+        require_weights(part, transaction.reporter)
 
 
 def _models(plan: Plan, transaction: Transaction) -> Models:
@@ -98,9 +107,10 @@ def _restoring(plan: Plan, name: str, transaction: Transaction) -> Iterator[Mode
         raise
     except Failure as failure:
         failure.details |= transaction.servers.keep_log(plan, failure)
+        transaction.deployment.note_failed_proof(failure)
         others = [other for other in before if other != name]
         try:
-            if name not in before:
+            if name not in before or failure.cause in WRONG_ANSWERS:
                 models.unload(name)
             for other in others:
                 with naming(other), suppress(Crowded):

@@ -25,7 +25,7 @@ class Listed(Frozen):
     aliases: tuple[str, ...]
     state: str  # unloaded, loading, loaded, sleeping or failed
     device: str
-    proof: Proof
+    proof: Proof | None  # None once it has failed a later one
     cause: str | None = None  # of its failure
     problem: str | None = None
 
@@ -46,6 +46,7 @@ def up(
     """Serve the profiles on one port, and prove each. On a failure, what served serves again."""
     common = common_profile(profiles, settings, reporter)
     with open_transaction(settings, reporter) as transaction:
+        transaction.force = force
         resolved, found = look_ahead(common, transaction, switch=False)
         work = Preparation(profiles, found, transaction.deployment, reporter, models_max, force)
         return serve(work.prepare(), resolved, transaction)
@@ -91,15 +92,17 @@ def listing(settings: Settings, reporter: Reporter = SILENT) -> Listing:
     listed = []
     for model, state in zip(release.plan.models, models.states().values(), strict=True):
         fault = models.death(model.name, "Its process died.") if models.is_dead(state) else None
+        proof = release.latest_proof.models[model.name]
+        why = fault or proof.fault
         listed.append(
             Listed(
                 name=model.name,
                 aliases=model.aliases,
-                state="failed" if fault else state.value,
+                state="failed" if why else state.value,
                 device=model.device.kind,
-                proof=release.latest_proof.models[model.name],
-                cause=fault.cause if fault else None,
-                problem=fault.in_words if fault else None,
+                proof=None if proof.fault else proof,
+                cause=why.cause if why else None,
+                problem=fault.in_words if fault else why.message if why else None,
             )
         )
     return Listing(models_max=release.plan.models_max, models=tuple(listed))

@@ -131,4 +131,7 @@ def combined(plan: Plan, proofs: Mapping[str, Proof]) -> Proof:
     answers = tuple(answer for proof in ordered.values() for answer in proof.answers)
     at = max(proof.at for proof in ordered.values())
     first = ordered[plan.models[0].name]
-    return first.model_copy(update={"at": at, "answers": answers, "models": ordered})
+    fault = next((proof.fault for proof in ordered.values() if proof.fault), None)
+    return first.model_copy(
+        update={"at": at, "answers": answers, "models": ordered, "fault": fault}
+    )

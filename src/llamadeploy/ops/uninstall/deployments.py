@@ -1,18 +1,16 @@
 """Deployments: their servers, networks, boot units and folders."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 from llamadeploy import paths
 from llamadeploy.deploy import lifecycle, whereabouts
-from llamadeploy.deploy.state import Deployment
+from llamadeploy.deploy.state import Deployment, server_folders
 from llamadeploy.engine import Engine
 from llamadeploy.errors import Failure
 from llamadeploy.ops.uninstall.parts import Found, Part, delete, size_of
 from llamadeploy.report import Reporter
-from llamadeploy.runtime import container, daemon
 from llamadeploy.settings import Settings
 
 
@@ -48,10 +46,7 @@ def require_stoppable(name: str) -> None:
 
 
 def _with_a_server() -> set[str]:
-    """By their labels, as a server outlives a folder that was deleted by hand."""
-    owners = [owner for _, owner in daemon.owned()]
-    with suppress(Failure):  # there may be no engine
-        owners += container.owners(Engine())
+    owners = server_folders(Engine())
     root = paths.state_dir() / "deployments"
     return {owner.relative_to(root).parts[0] for owner in owners if root in owner.parents}
 

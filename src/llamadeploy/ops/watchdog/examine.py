@@ -2,9 +2,8 @@
 
 from typing import Literal
 
-from llamadeploy.deploy import certificate
-from llamadeploy.deploy.preflight import require_weights
-from llamadeploy.deploy.proof import Prover
+from llamadeploy.deploy import certificate, liveness, way_back
+from llamadeploy.deploy.proof import WRONG_ANSWERS, Prover
 from llamadeploy.deploy.records import Release
 from llamadeploy.deploy.router.models import Models
 from llamadeploy.deploy.router.proof import ModelProver, release_of
@@ -43,12 +42,16 @@ def examine(
         return "stopped"
     if not (instance and instance.running):
         raise _death(deployment, plan, instance)
+    # `verify` only reports. A router's other models are no worse for one that failed.
+    if (fault := release.latest_proof.fault) and fault.cause in WRONG_ANSWERS and not plan.models:
+        raise Failure(fault.cause, fault.message, "See its log: llamadeploy logs")
     if plan.lane:  # first, since it may be our only way to the server
         deployment.caddy.require_running(plan)
     condition = _examine_server(deployment, release, settings, instance, restarts_seen)
     if plan.lane:  # last, since one that was closed on a sick server should stay so
         deployment.caddy.require_open(plan)
         certificate.require_served_valid(plan)
+    deployment.require_same_files(plan)
     return condition
 
 
@@ -60,6 +63,7 @@ def _examine_server(
     restarts_seen: int,
 ) -> Condition:
     plan = release.plan
+    liveness.require_not_suspended(deployment.runtime_of(plan))
     health = deployment.client(plan).health()
     # A loop of slow crashes looks like loading at almost any moment.
     if instance.restarts > restarts_seen + 1 and health != "ready":
@@ -103,11 +107,7 @@ def _examine_model(
         return "asleep" if client.get("/props").get("is_sleeping") else "unprobed"
     doing = activity.watch(client, lambda: prover.log(tail=200), settings.hang_timeout)
     if doing == "stuck":
-        raise Failure(
-            "server-hung",
-            f"The server made no progress in {settings.hang_timeout:.0f} s.",
-            "See its log. If one batch really takes that long, raise `hang_timeout`.",
-        )
+        raise liveness.hung(settings.hang_timeout)
     if doing == "busy":
         return "busy"
     if client.health() == "loading":  # it had not yet begun to listen
@@ -122,7 +122,7 @@ def require_startable(deployment: Deployment, plan: Plan, host: Host) -> None:
     if plan.device.is_gpu and not host.gpus:
         message = f"The machine no longer shows {plan.device}."
         raise host.gpu_fault or Failure("gpu-lost", message, "Look in `sudo dmesg`, and reboot.")
-    require_weights(plan)
+    way_back.require_startable(plan, deployment, SILENT)
     if plan.server.runtime == "native" and not deployment.holds_port(plan):
         ports.require_free(plan.endpoint.bind, plan.endpoint.port)
     # A trial, since the log tells of the last start, and the driver may have come good since.

@@ -8,6 +8,7 @@ from pydantic import BaseModel
 
 from llamadeploy import process
 from llamadeploy.deploy.events import Action, Event, read_journal, write_journal
+from llamadeploy.deploy.proof import WRONG_ANSWERS
 from llamadeploy.deploy.records import Release
 from llamadeploy.deploy.state import Deployment
 from llamadeploy.deploy.transaction import Transaction
@@ -23,9 +24,11 @@ MAX_ATTEMPTS = 2
 COOLDOWN = timedelta(minutes=30)
 # Every start would meet these. The host's faults come and go, and are tried afresh instead.
 _NEEDS_A_PERSON = (
-    "arch-mismatch", "docker-permission", "mmproj-mismatch", "model-unsupported", "state-damaged",
-    "certificate-invalid",
+    "arch-mismatch", "certificate-invalid", "docker-permission", "file-changed", "mmproj-mismatch",
+    "model-unsupported", "state-damaged",
 )  # fmt: skip
+_WORSE_THAN_NONE = (*WRONG_ANSWERS, "server-open")
+_NOT_TRIED = ("cooling-down", "needs-a-person")
 
 
 class Outcome(BaseModel):
@@ -73,8 +76,13 @@ class _Visit:
             return Outcome(name=self._deployment.name, verdict="switching")
         if self._deployment.folder.exists():
             self._journal.checked_at, self._journal.verdict = _now(), outcome.verdict
-            write_journal(self._deployment, self._journal)
+            self._write_journal()
         return outcome
+
+    def _write_journal(self) -> None:
+        """A full disk must not keep a server from being healed."""
+        with suppress(OSError):
+            write_journal(self._deployment, self._journal)
 
     def _look(self) -> Outcome:
         deployment, journal = self._deployment, self._journal
@@ -102,6 +110,8 @@ class _Visit:
                 if fault.cause == "gateway-down":
                     return self._reopen(release, fault)
                 outcome = self._heal(release, fault)
+                if fault.cause in _WORSE_THAN_NONE and outcome.verdict in _NOT_TRIED:
+                    self._take_out_of_service(release, fault)
                 with suppress(Failure):  # with no engine, there is no gateway either
                     if release.plan.lane and not deployment.is_running(release.plan):
                         deployment.caddy.close()  # better a clear 503 than a long wait
@@ -110,6 +120,8 @@ class _Visit:
             instance = deployment.instance_of(release.plan)
             journal.restarts_seen = instance.restarts if instance else 0
             journal.attempts, journal.cooldown_until = 0, None
+            with suppress(OSError):
+                deployment.reserve.claim()
             if journal.events and journal.events[-1].action not in ("healed", "recovered"):
                 self._announce(
                     Event(at=_now(), action="recovered", cause="none", message="It is well again.")
@@ -130,6 +142,7 @@ class _Visit:
         journal, transaction = self._journal, self._transaction()
         restart_docker = self._may_restart_docker and release.plan.server.runtime == "docker"
         engine_down = fault.cause == "docker-not-running"
+        self._deployment.reserve.release()
         try:
             require_startable(self._deployment, release.plan, transaction.host)
         except Failure as obstacle:
@@ -144,7 +157,7 @@ class _Visit:
         journal.restarts_seen = 0
         if journal.attempts >= MAX_ATTEMPTS:
             journal.cooldown_until = _now() + COOLDOWN
-        write_journal(self._deployment, journal)  # first: an attempt that hangs the box counts too
+        self._write_journal()  # first: an attempt that hangs the box counts too
         self._reporter.warn(f"{self._deployment.name}: {fault.message}")
         try:
             if restart_docker and (journal.attempts > 1 or engine_down):
@@ -156,6 +169,12 @@ class _Visit:
             message = f"{fault.message} A restart did not mend it: {failure.message}"
             return self._record("heal-failed", Failure(failure.cause, message, failure.fix))
         return self._record("healed", fault)
+
+    def _take_out_of_service(self, release: Release, fault: Failure) -> None:
+        servers = self._transaction().servers
+        self._deployment.note_failed_proof(fault)
+        servers.keep_log(release.plan, fault)
+        servers.give_up(release.plan)
 
     def _reopen(self, release: Release, fault: Failure) -> Outcome:
         """Leaves the server alone. It costs nobody anything, so attempts are not counted."""
@@ -178,7 +197,7 @@ class _Visit:
 
     def _record(self, action: Action, fault: Failure) -> Outcome:
         events = self._journal.events
-        standing = action in ("cooling-down", "needs-a-person")  # news once, not every 2 minutes
+        standing = action in _NOT_TRIED  # news once, not every 2 minutes
         if not (
             standing and events and (events[-1].action, events[-1].cause) == (action, fault.cause)
         ):

@@ -1,0 +1,40 @@
+"""Whether the server that runs could be started again as it was proven, once it is stopped."""
+
+from pathlib import Path
+
+from llamadeploy.deploy.gateway import private_port
+from llamadeploy.deploy.preflight import require_weights
+from llamadeploy.deploy.state import Deployment
+from llamadeploy.errors import Failure
+from llamadeploy.plan.plan import Plan
+from llamadeploy.report import Reporter
+from llamadeploy.settings import LOOPBACK
+
+
+def require_way_back(plan: Plan, deployment: Deployment, reporter: Reporter) -> None:
+    require_startable(plan, deployment, reporter)
+    # A file from the Hub has just been found to have its hash, however often it was fetched.
+    hashed = {file.path for weight in plan.weights for file in weight.files if file.sha256}
+    for path in deployment.changed_files(plan):
+        if path not in hashed and path != plan.endpoint.key_file:
+            raise deployment.file_changed(path)
+
+
+def require_startable(plan: Plan, deployment: Deployment, reporter: Reporter) -> None:
+    """For a plan made some time ago. A running server does not miss a file that is gone."""
+    require_weights(plan, reporter)
+    server, fix = plan.server, f"`{deployment.command('up PROFILE')}` makes a new plan."
+    for path in (mount.source for mount in plan.files if mount.kind in ("template", "preset")):
+        if not path.is_file():
+            raise Failure("state-damaged", f"{path} is gone.", fix)
+    if server.binary and not Path(server.binary).is_file():
+        raise Failure("server-missing", f"{server.location} is gone.", fix)
+    if not server.binary and not deployment.engine.image(server.id):
+        raise Failure("image-not-found", f"The image that was {server.location} is gone.", fix)
+
+
+def set_aside(plan: Plan) -> Plan:
+    """The same server, where no client finds it."""
+    port = private_port(plan.endpoint.port)
+    endpoint = plan.endpoint.model_copy(update={"bind": LOOPBACK, "port": port, "gateway": None})
+    return plan.at(endpoint).model_copy(update={"aside": True})
