@@ -17,7 +17,7 @@ from rig.cli import wait_for
 # Starts it again whenever it ends, as systemd would, but not while there is a file named `away`.
 _SUPERVISE = """cd "$1" && ip link set lo up && echo '{}' >daemon.json
 until [ -e end ]; do
-    [ -e away ] || dockerd --host "unix://$1/docker.sock" --config-file daemon.json \
+    [ -e away ] || "$2" --host "unix://$1/docker.sock" --config-file daemon.json \
         --data-root "$1/data" --exec-root "$1/exec" --pidfile "$1/pid" >>log 2>&1
     sleep 0.1
 done
@@ -54,7 +54,8 @@ def restartable_engine():
     (folder / "config/cli-plugins/docker-compose").symlink_to(CACHE / "tools/bin/docker-compose")
     env = {"DOCKER_HOST": f"unix://{folder}/docker.sock", "DOCKER_CONFIG": f"{folder}/config"}
     stop = ["sh", "-c", _STOP, "stop", folder]
-    supervisor = subprocess.Popen(["unshare", "--net", "sh", "-c", _SUPERVISE, "engine", folder])
+    supervise = ["sh", "-c", _SUPERVISE, "engine", folder, ROOT / ".ci" / "dockerd"]
+    supervisor = subprocess.Popen(["unshare", "--net", *supervise])
 
     def answers():
         ask = subprocess.run(["docker", "info"], env={**os.environ, **env}, capture_output=True)
