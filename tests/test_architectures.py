@@ -16,6 +16,12 @@ def test_an_unknown_architecture_is_refused_from_its_header(cli, hub, site):
     assert hub.sent < LARGE / 2 and site.identity() == before and "Rome" in ask(site.url)
 
 
+def test_one_that_the_server_knows_gets_as_far_as_its_download(cli, hub, site):
+    hub.publish("me/known", {"known.gguf": ggufs.tiny("gemma4", size=LARGE)})
+    cli.fails("up", "hf://me/known/known.gguf", *site.options)  # it has no real layers
+    assert "Starting" in cli.said and hub.sent >= LARGE
+
+
 @native_only
 def test_gemma_4s_draft_is_refused_on_conda_forges_build(cli, hub, site):
     files = {"model.gguf": "gemma4", "draft.gguf": "gemma4-assistant"}

@@ -3,16 +3,15 @@
 import struct
 from collections.abc import Callable, Sequence
 
-from llamadeploy import paths
 from llamadeploy.deploy.state import Deployment
 from llamadeploy.errors import Failure
-from llamadeploy.files import short_hash
 from llamadeploy.plan.plan import Device, Endpoint, Mount, Plan
 from llamadeploy.settings import DEFAULT_LLAMA_REF, LOOPBACK
 from llamadeploy.weights import preview
 from llamadeploy.weights.store import Located
 
 _GGUF_STRING = 8
+_IN_EVERY_BUILD = ("bert", "llama", "qwen2")  # not worth a run of the server
 
 
 def require_in_server(located: Sequence[Located], sketch: Plan, deployment: Deployment) -> None:
@@ -27,7 +26,7 @@ def require_in_source(located: Sequence[Located], source_list: str) -> None:
 
 def _require(located: Sequence[Located], server: str, knows: Callable[[str], bool]) -> None:
     for role, (header, *_) in preview.headers(located).items():
-        if role == "mmproj" or knows(header.architecture):
+        if role == "mmproj" or header.architecture in _IN_EVERY_BUILD or knows(header.architecture):
             continue
         without = " Or leave the draft out: --set draft=null." if role == "draft" else ""
         raise Failure(
@@ -42,21 +41,13 @@ def _loads(architecture: str, sketch: Plan, deployment: Deployment) -> bool:
     """No build lists its architectures, so it is given a model that has nothing else."""
     server = sketch.server
     in_image = server.runtime == "docker"
-    known = paths.cache_dir() / "architectures" / short_hash(server.id + architecture)
-    if in_image and known.exists():  # an image's id fixes its content
-        return True
     model = deployment.keep(_empty_model(architecture), ".gguf")
     mount = Mount(source=model, target="/model.gguf" if in_image else str(model), kind="template")
     aside = sketch.at(Endpoint(bind=LOOPBACK, port=0))
     trial = aside.model_copy(update={"files": (mount,), "device": Device(), "memlock": False})
     flags = ["--model", mount.target, "--device", "none"]
     said = deployment.runtime(server.runtime).execute(trial, flags).output
-    if "unknown model architecture" in said:
-        return False
-    if in_image and "key not found in model" in said:
-        known.parent.mkdir(parents=True, exist_ok=True)
-        known.touch()
-    return True
+    return "unknown model architecture" not in said
 
 
 def _empty_model(architecture: str) -> bytes:
