@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 import rig
 from rig import CACHE, images, llama, tools
-from rig.cli import NOWHERE, Cli, free_port, identity
+from rig.cli import Cli, free_port, identity
 from rig.github import GitHub
 from rig.hub import Hub
 
@@ -43,7 +43,6 @@ def _private_home(tmp_path, monkeypatch):
         if not name.startswith("LLAMADEPLOY_TEST_"):
             monkeypatch.delenv(name)
     monkeypatch.setenv("LLAMADEPLOY_HOME", str(tmp_path / "home"))
-    monkeypatch.setenv("LLAMADEPLOY_GITHUB_URL", NOWHERE)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setenv("LLAMADEPLOY_TEST_CACHE", str(CACHE))  # which that would move too
 

@@ -83,9 +83,10 @@ def test_the_shipped_table_agrees_with_the_real_help():
 
 
 def test_flags_are_spelt_for_the_ref():
-    old = plan_for("qwen", target="sm_86").args
-    new = plan_for("qwen", target="sm_86", llama_ref="b12774").args
+    old = plan_for("qwen", target="sm_86", llama_ref="b10068").args
+    new = plan_for("qwen", target="sm_86").args
     assert {"--no-mmap", "--mlock"} <= set(old) and "--load-mode" not in old
+    assert value(new, "--cors-origins") == "localhost" and "--cors-origins" not in old
     assert value(new, "--load-mode") == "mlock" and "--mlock" not in new
     assert (value(old, "--device"), value(old, "--override-tensor")) == ("CUDA0", "exps=CPU")
     assert (value(old, "--spec-type"), value(old, "--fit")) == ("draft-mtp", "off")
@@ -102,7 +103,7 @@ def test_every_key_changes_the_plan(tmp_path):
         "cache_type_k": "q8_0", "cache_type_v": "q8_0", "reasoning": "off", "env": "{A: b}",
         "chat_template_file": tmp_path / "t.jinja", "chat_template_kwargs": "{a: 1}",
         "extra_args": "[--a]", "probes": "[{prompt: a, expect: b}]", "llama_ref": "b12000",
-        "image": "a:b", "bind": "::1",
+        "image": "a:b", "bind": "::1", "cors_origins": "https://a.example",
     }  # fmt: skip
     about_the_file = {"extends", "description", "deprecated", "gpu"}
     base = plan_for("m.gguf", overrides=["mmproj=p.gguf"], target="sm_86")
