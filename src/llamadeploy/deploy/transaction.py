@@ -10,7 +10,7 @@ from llamadeploy.deploy.outage import EngineWatch
 from llamadeploy.deploy.records import Proof, Release, State
 from llamadeploy.deploy.servers import Servers
 from llamadeploy.deploy.state import Deployment
-from llamadeploy.deploy.way_back import require_startable, require_way_back, set_aside
+from llamadeploy.deploy.way_back import protect, require_startable, require_way_back
 from llamadeploy.errors import Failure, Interrupted, as_failure
 from llamadeploy.host.detect import detect
 from llamadeploy.host.facts import Host
@@ -170,7 +170,7 @@ class Transaction:
         if beside:
             self.deployment.update(pending=plan, old_untouched=True)
         else:
-            self._protect(plan)
+            protect(plan, self.servers, force=self.force)
             self._make_way(plan, old or plan, hold=seamless)
         if keys:
             self.deployment.keys.change(keys)
@@ -181,36 +181,9 @@ class Transaction:
                 raise
         self.reporter.warn(f"{plan.profile} does not fit beside {old.profile} after all.")
         self.servers.stop(plan)
-        self._protect(plan, may_fit=False)
+        protect(plan, self.servers, force=self.force, may_fit=False)
         self._make_way(plan, old, hold=True)
         return self.servers.start(plan)
-
-    def _protect(self, plan: Plan, *, may_fit: bool = True) -> None:
-        """A good server that could not be brought back gives way only to a proven plan."""
-        serving = self.deployment.read().serving
-        if (
-            not serving
-            or serving.latest_proof.fault
-            or not self.deployment.is_running(serving.plan)
-        ):
-            return
-        try:
-            require_way_back(serving.plan, self.deployment, self.reporter)
-            return
-        except Failure as obstacle:
-            why = f"{obstacle.message} {serving.plan.profile} can't be restored once it is stopped"
-        if may_fit and fitting.fits_beside(plan, detect()):
-            self.reporter.warn(f"{why}, so {plan.profile} is first proven beside it.")
-            aside = set_aside(plan)
-            self.deployment.update(pending=aside, old_untouched=True)
-            self.servers.start(aside)
-            self.servers.stop(aside)
-        elif self.force:
-            self.reporter.warn(f"{why}.")
-        else:
-            message = f"{why}, and there may be no room to try {plan.profile} beside it."
-            down = self.deployment.command("down")
-            raise Failure("no-way-back", message, f"To risk it, pass --force, or run `{down}`.")
 
     def _make_way(self, plan: Plan, old: Plan, *, hold: bool) -> None:
         """Stop the old server. With `hold`, its gateway stays, and keeps new requests waiting."""

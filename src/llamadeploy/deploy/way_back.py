@@ -2,13 +2,41 @@
 
 from pathlib import Path
 
+from llamadeploy.deploy import fitting
 from llamadeploy.deploy.gateway import private_port
 from llamadeploy.deploy.preflight import require_weights
+from llamadeploy.deploy.servers import Servers
 from llamadeploy.deploy.state import Deployment
 from llamadeploy.errors import Failure
+from llamadeploy.host.detect import detect
 from llamadeploy.plan.plan import Plan
 from llamadeploy.report import Reporter
 from llamadeploy.settings import LOOPBACK
+
+
+def protect(plan: Plan, servers: Servers, *, force: bool, may_fit: bool = True) -> None:
+    """A step of the transaction: a good server with no way back gives way only to a proven plan."""
+    deployment, reporter = servers.deployment, servers.reporter
+    serving = deployment.read().serving
+    if not serving or serving.latest_proof.fault or not deployment.is_running(serving.plan):
+        return
+    try:
+        require_way_back(serving.plan, deployment, reporter)
+        return
+    except Failure as obstacle:
+        why = f"{obstacle.message} {serving.plan.profile} can't be restored once it is stopped"
+    if may_fit and fitting.fits_beside(plan, detect()):
+        reporter.warn(f"{why}, so {plan.profile} is first proven beside it.")
+        aside = _set_aside(plan)
+        deployment.update(pending=aside, old_untouched=True)
+        servers.start(aside)
+        servers.stop(aside)
+    elif force:
+        reporter.warn(f"{why}.")
+    else:
+        message = f"{why}, and there may be no room to try {plan.profile} beside it."
+        fix = f"To risk it, pass --force, or run `{deployment.command('down')}` first."
+        raise Failure("no-way-back", message, fix)
 
 
 def require_way_back(plan: Plan, deployment: Deployment, reporter: Reporter) -> None:
@@ -33,7 +61,7 @@ def require_startable(plan: Plan, deployment: Deployment, reporter: Reporter) ->
         raise Failure("image-not-found", f"The image that was {server.location} is gone.", fix)
 
 
-def set_aside(plan: Plan) -> Plan:
+def _set_aside(plan: Plan) -> Plan:
     """The same server, where no client finds it."""
     port = private_port(plan.endpoint.port)
     endpoint = plan.endpoint.model_copy(update={"bind": LOOPBACK, "port": port, "gateway": None})
