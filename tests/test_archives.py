@@ -154,7 +154,7 @@ def test_without_github_it_serves_at_once_warns_and_moves_later(cli, github, sma
         assert (cli.said + json.dumps(found.get("checks"))).count("CVE-2026-107183") == 1
 
     github.serve(cli, github.publish_upstream())
-    assert cli.json("verify")["server"] == str(conda_forge)
+    assert cli.json("switch", small[0], "--set", "alias=next")["server"] == str(conda_forge)
     assert cli.json("up", *small)["advisories"] == []
     assert (
         f"Moving from llama.cpp b9222 to {DEFAULT_LLAMA_REF}, the default, which mends" in cli.said

@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+import time
 
 import httpx
 import psutil
@@ -57,6 +58,18 @@ class TestKeys:
         key = (cli.deployment / "api-key").read_text().strip()
         assert (code_for(stage), code_for(stage, key)) == (401, 200)
 
+    @pytest.mark.engine
+    def test_a_key_that_came_in_by_a_restart_of_dockers_can_leave(self, cli):
+        stage, file = Stage(cli, "docker"), cli.deployment / "api-key"
+        stage.up("--auth")
+        first = file.read_text()
+        file.write_text(f"{first}second\n")
+        run("docker", "restart", "--time=1", *stage.servers())
+        wait_for(lambda: code_for(stage, "second") == 200, "it")
+        file.write_text(first)
+        os.utime(file, (time.time() + 5,) * 2)  # as if some time later
+        assert cli.fails("verify")["cause"] == "state-damaged"
+
     def test_a_server_that_lets_anyone_in_is_never_proven_or_left_so(self, cli):
         stage, ignore = Stage(cli, "native"), cli.folder / "ignore-keys"
         script = f"""#!/bin/sh
@@ -100,8 +113,9 @@ class TestKeys:
         with file.open("a") as more:
             more.write("# a note is no change\n")
         assert "already runs" in cli("up", stage.old).stderr and "phone" in file.read_text()
-        report = cli.fails("up", stage.old, "--server-bin", llama.b9222())
-        assert report["cause"] == "server-open" and "comments" in report["message"]
+        assert "comments" in cli("up", stage.old, "--server-bin", llama.b9222()).stderr
+        assert [code_for(stage, key) for key in ("another", "# for the phone")] == [200, 401]
+        assert "phone" in file.with_suffix(".with-comments").read_text()
 
 
 class TestFiles:
@@ -141,6 +155,25 @@ class TestFiles:
 
         shutil.copy(toy(), cli.folder / "good.gguf").replace(model)
         assert cli.json("up", stage.old)["problem"] is None and stage.settled() == "old"
+
+    @pytest.mark.parametrize("gateway", [False, True])
+    def test_a_server_that_was_damaged_in_place_is_no_way_back(self, cli, gateway):
+        stage, model = Stage(cli, "native", gateway=gateway), cli.folder / "w.gguf"
+        stage.old = stage.profile("old", model=shutil.copy(toy(), model))
+        stage.up()
+        spoil(model)
+        assert cli.fails("up", stage.old)["restored"] is None and stage.answering() is None
+
+    def test_a_fault_that_has_passed_is_forgotten(self, cli):
+        stage = Stage(cli, "native")
+        stage.up()
+        stage.forget_speed()
+        (server,) = stage.servers()
+        os.kill(server, signal.SIGSTOP)
+        cli.fails("verify")
+        os.kill(server, signal.SIGCONT)
+        assert "proof failed" in cli.json("status")["problem"]
+        assert look(cli) == ("healthy", None) and cli.json("status")["problem"] is None
 
     def test_with_no_room_to_try_it_takes_force_and_leaves_no_garbage(self, cli):
         stage, model = Stage(cli, "native"), cli.folder / "w.gguf"
@@ -189,6 +222,8 @@ class TestFiles:
             "gibberish-output",
         )
         assert old["state"] == "loaded" and old["proof"]
+        assert cli.fails("router", stage.old, z, "--models-max", 1)["restored"]
+        assert cli.json("status")["running"]
         shutil.copy(toy(), model)
         stage.forget_speed()
         assert cli.json("router", "load", "z")["models"][1]["proof"]
@@ -233,6 +268,17 @@ class TestHangs:
         assert "does not answer" in cli.said
         (server,) = stage.servers()
         os.kill(server, signal.SIGKILL)
+
+
+def test_a_native_server_ignores_the_users_own_llama_cpp_config(cli):
+    stage, config = Stage(cli, "native"), cli.folder / "config/llama.cpp/config.ini"
+    config.parent.mkdir(parents=True)
+    config.write_text("[*]\ntemp = 1.75\n")
+    cli.env["XDG_CONFIG_HOME"] = str(config.parents[1])
+    assert str(config) in run(llama.november(), "--version", env=cli.env)
+    stage.up()
+    props = httpx.get(f"{stage.url}/props", trust_env=False).json()
+    assert props["default_generation_settings"]["params"]["temperature"] != 1.75
 
 
 def test_a_native_log_is_rotated_and_read_whole(cli):

@@ -17,10 +17,16 @@ from rig.marks import docker_only, native_only
 
 from llamadeploy import systemd
 from llamadeploy.deploy import boot
+from llamadeploy.deploy.export import export
 from llamadeploy.deploy.state import Deployment
+from llamadeploy.errors import Failure
+from llamadeploy.host.facts import Host
 from llamadeploy.ops.watchdog import install
+from llamadeploy.ops.watchdog.examine import require_startable
+from llamadeploy.profile.loader import load
 from llamadeploy.report import SILENT
 from llamadeploy.server import log
+from llamadeploy.settings import Settings
 
 
 def look(cli, *options, code=0, patience="60", **env):
@@ -337,3 +343,12 @@ def test_units_are_installed_verify_and_are_removed(tmp_path, monkeypatch):
     install.uninstall()
     boot.disable(deployment)
     assert list(units.iterdir()) == list((tmp_path / "sudoers").iterdir()) == []
+
+
+def test_an_engine_that_is_down_is_no_obstacle_to_restarting_it(models, tmp_path, monkeypatch):
+    monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/no-engine")
+    plan = export(load(str(models.smollm)), Settings(target="cpu"), "docker")
+    require_startable(Deployment("default"), plan, Host())
+    with pytest.raises(Failure, match=r"none\.gguf"):
+        gone = export(load(str(tmp_path / "none.gguf")), Settings(target="cpu"), "docker")
+        require_startable(Deployment("default"), gone, Host())

@@ -93,7 +93,7 @@ PullSecret = Annotated[
 OnKubernetes = Annotated[
     Literal["kubernetes"] | None, typer.Option("--runtime", help="Refuse if it runs elsewhere.")
 ]
-Force = Annotated[bool, typer.Option("--force", help="Even if the memory plan says it won't fit.")]
+Force = Annotated[bool, typer.Option("--force", help="Even if it may not fit, or not be undone.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Don't ask.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would be done, and don't.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]

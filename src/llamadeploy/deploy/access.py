@@ -8,6 +8,10 @@ from llamadeploy.errors import Failure
 from llamadeploy.server.client import Client, Refused
 
 
+class CommentsAreKeys(Failure):
+    """Older builds take every line of the file for one."""
+
+
 def require_keys(keys: KeyFile, client_with: Callable[[str | None], Client]) -> None:
     """Each key must let a client in, and nothing else may. No answer at all is no verdict."""
     if _admits(client_with(None)):
@@ -20,7 +24,7 @@ def require_keys(keys: KeyFile, client_with: Callable[[str | None], Client]) -> 
         raise keys_changed(keys)
     if any(_admits(client_with(comment)) for comment in keys.comments()):
         message = f"This llama.cpp takes the comments in {keys.path} for keys."
-        raise Failure("server-open", message, "Take them out, or use a newer llama.cpp.")
+        raise CommentsAreKeys("server-open", message, "`up` takes them out, and keeps a copy.")
 
 
 def keys_changed(keys: KeyFile) -> Failure:

@@ -32,8 +32,8 @@ def _require(located: Sequence[Located], server: str, knows: Callable[[str], boo
         raise Failure(
             "model-unsupported",
             f"The {role}'s architecture is `{header.architecture}`, which {server} lacks.",
-            f"Use a newer llama.cpp: --llama-ref {DEFAULT_LLAMA_REF} if this one is older than "
-            f"that, or else a later tag, --image or --server-bin.{without}",
+            f"Use a newer llama.cpp. `up` moves to {DEFAULT_LLAMA_REF} where it can get that, and "
+            f"--llama-ref, --image or --server-bin names any other.{without}",
         )
 
 

@@ -93,7 +93,14 @@ def dry_run(
     last = deployment.read().last(switch=switch)
     chosen = resolve(settings, loaded.profile, last, switch=switch)
     found = survey(
-        loaded.profile, chosen.choices, settings, deployment, detect(), reporter, chosen.gateway
+        loaded.profile,
+        chosen.choices,
+        settings,
+        deployment,
+        detect(),
+        reporter,
+        chosen.gateway,
+        switch=switch,
     )
     if switch and last:
         say_if_address_stays(loaded.profile, settings, found.endpoint, reporter)

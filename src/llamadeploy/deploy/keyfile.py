@@ -26,6 +26,13 @@ class KeyFile:
     def comments(self) -> list[str]:
         return [line for line in self._lines() if line.startswith("#")]
 
+    def drop_comments(self) -> Path:
+        """Returns a copy that has them."""
+        copy = self.path.with_suffix(".with-comments")
+        files.write_atomic(copy, self.path.read_bytes())
+        self.write(self.read())
+        return copy
+
     def prepare(self) -> None:
         """For a server, which an empty file leaves open, and which keeps a BOM or CR in a key."""
         if not (keys := self.read()):

@@ -18,6 +18,7 @@ from llamadeploy.deploy.records import Release
 from llamadeploy.deploy.state import Deployment
 from llamadeploy.errors import Failure, InvalidInput, suggest
 from llamadeploy.files import short_hash
+from llamadeploy.plan import origins
 from llamadeploy.report import SILENT, Reporter
 from llamadeploy.runtime import opened
 from llamadeploy.settings import Settings
@@ -164,6 +165,8 @@ def _with_auth(release: Release, deployment: Deployment, reporter: Reporter) -> 
     if endpoint.key_file:
         return release
     reporter.warn("Clients need a key from now on.")
+    if origins.FLAG in release.plan.flags:
+        reporter.step("Other web pages stay refused until the next `up`")
     plan = release.plan.at(endpoint.model_copy(update={"key_file": deployment.key_file}))
     options = release.options.model_copy(update={"auth": True})
     return release.model_copy(update={"plan": plan, "options": options})

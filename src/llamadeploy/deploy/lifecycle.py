@@ -61,7 +61,14 @@ def look_ahead(
         transaction.reporter.step(f"Keeping this deployment's options until `down`: {kept}")
     host, reporter = transaction.host, transaction.reporter
     found = survey(
-        profile, resolved.choices, settings, deployment, host, reporter, resolved.gateway
+        profile,
+        resolved.choices,
+        settings,
+        deployment,
+        host,
+        reporter,
+        resolved.gateway,
+        switch=switch,
     )
     if switch and state.current:
         say_if_address_stays(profile, settings, found.endpoint, reporter)
@@ -216,7 +223,11 @@ def _already_serves(plan: Plan, options: Choices, transaction: Transaction) -> b
     serving = transaction.deployment.read().serving
     if not (serving and serving.plan.digest == plan.digest):
         return False
-    if not transaction.deployment.is_running(serving.plan):
+    instance = transaction.deployment.instance_of(serving.plan)
+    if not (instance and instance.running):
+        return False
+    if plan.endpoint.key_file and plan.server.runtime == "docker" and not instance.opened:
+        transaction.reporter.step("Starting it afresh, so that an empty key file can't open it")
         return False
     try:
         if fault := serving.latest_proof.fault:

@@ -87,6 +87,8 @@ def survey(
     host: Host,
     reporter: Reporter,
     held_gateway: Gateway | None = None,
+    *,
+    switch: bool = False,
 ) -> Survey:
     require_files(profile)
     serving = deployment.read().serving
@@ -112,7 +114,13 @@ def survey(
     endpoint = endpoint_for(choices, deployment, in_front)
     require_port(endpoint, deployment)
     supplier = Supplier(
-        choices, target, host, deployment.engine, settings.registry, github=settings.github_url
+        choices,
+        target,
+        host,
+        deployment.engine,
+        settings.registry,
+        github=settings.github_url,
+        stay=switch and bool(serving),
     )
     return Survey(runtime, device, endpoint, supplier)
 

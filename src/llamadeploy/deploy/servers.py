@@ -3,26 +3,28 @@
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, timezone
 from functools import partial
 
 from llamadeploy import files
 from llamadeploy.deploy import liveness
+from llamadeploy.deploy.access import CommentsAreKeys
 from llamadeploy.deploy.diagnosis import verdict_lines
-from llamadeploy.deploy.proof import Prover
-from llamadeploy.deploy.records import Proof
+from llamadeploy.deploy.proof import WRONG_ANSWERS, Prover
+from llamadeploy.deploy.records import Proof, Release
 from llamadeploy.deploy.router.models import Models
 from llamadeploy.deploy.router.proof import RouterProver
 from llamadeploy.deploy.state import Deployment
 from llamadeploy.errors import Failure
 from llamadeploy.host.facts import Host
 from llamadeploy.plan.plan import Plan
-from llamadeploy.report import Reporter
+from llamadeploy.report import SILENT, Reporter
 from llamadeploy.settings import Settings
 
 _DIAL_SECONDS = 0.1  # for a request that read the gateway's old address to arrive there
 _LISTENS_WITHIN = 60  # seconds of its start
+_ONLY_SLOW = ("speed-collapse", "too-slow")  # it has answered correctly, and is better than none
 _FROM_THE_LOG = ("cpu-fallback", "server-crashed")  # verdicts that an empty log would also give
 
 
@@ -49,6 +51,11 @@ class Servers:
             proof = self.prover(plan).prove_new(self.host)
             self.deployment.require_key(plan)
             return proof
+        except CommentsAreKeys as failure:
+            copy = self.deployment.keys.drop_comments()
+            self.reporter.warn(f"{failure.message} They are taken out; {copy} still has them.")
+            self.stop(plan)
+            return self.start(plan)
         except Failure as failure:
             folder = self.deployment.folder
             logs_here = plan.server.runtime == "native"
@@ -91,8 +98,22 @@ class Servers:
     def stop(self, plan: Plan) -> None:
         self.deployment.runtime_of(plan).stop()
 
-    def give_up(self, plan: Plan) -> None:
-        """Turn a gateway's clients away, and leave no unproven server answering."""
+    def answers_wrongly(self, release: Release) -> bool:
+        """Of a running server. A router's other models are no worse for one that does."""
+        plan, fault = release.plan, release.latest_proof.fault
+        if plan.models:
+            return False
+        try:
+            if self.deployment.changed_files(plan):
+                replace(self, reporter=SILENT).prover(plan).prove_again(release, brief=True)
+        except Failure as failure:
+            return failure.cause in WRONG_ANSWERS
+        return bool(fault and fault.cause in WRONG_ANSWERS)
+
+    def give_up(self, plan: Plan, why: Failure) -> None:
+        """Turn a gateway's clients away, and leave no server answering that failed its proof."""
+        if why.cause in _ONLY_SLOW and not plan.lane:
+            return
         if plan.lane:
             with suppress(Failure, OSError):
                 self.deployment.caddy.close()

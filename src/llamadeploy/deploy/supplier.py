@@ -49,6 +49,7 @@ class Supplier:
     registry: str | None
     elsewhere: bool = False  # that machine is not this one, though `host` does the work
     github: str = GITHUB
+    stay: bool = False  # on an outdated llama.cpp that is here, as a `switch` does
 
     @property
     def ref(self) -> str:
@@ -133,9 +134,12 @@ class Supplier:
         if here := self.local_image() if docker else self._local_binary():
             return here
         old = self._outdated_image() if docker else self._outdated_binary()
+        if self.stay and (kept := old or (None if docker else self._from_conda())):
+            return kept
         old_name = old.name if isinstance(old, Image) else old
         if old:
-            reporter.step(f"{old_name} is older than the default llama.cpp, {DEFAULT_LLAMA_REF}")
+            newer = f"the default llama.cpp, {DEFAULT_LLAMA_REF}"
+            reporter.step(f"{old_name} is older than {newer}. --llama-ref would stay on it")
         sources = self._sources(docker, meanwhile, has_outdated=bool(old))
         for source in sources:
             try:
@@ -208,7 +212,8 @@ class Supplier:
 
     def _from_conda(self) -> Path | None:
         binary = conda.server_path(self.target)
-        return binary if binary.exists() and not self.choices.llama_ref else None
+        whole = conda.marker(binary.parents[1]).exists()
+        return binary if whole and not self.choices.llama_ref else None
 
     def _as_server(self, found: Image | Path) -> Server:
         if isinstance(found, Image):

@@ -132,9 +132,7 @@ class Transaction:
             except BaseException as error:
                 failure = as_failure(error)
                 self.servers.keep_log(plan)
-                # One that is only slow has answered correctly, and is better than none.
-                if plan.lane or failure.cause != "speed-collapse":
-                    self.servers.give_up(plan)
+                self.servers.give_up(plan, failure)
                 latest = release.latest_proof.failed(failure)
                 release = release.model_copy(update={"latest_proof": latest})
                 raise
@@ -306,7 +304,7 @@ class Transaction:
                 with suppress(OSError):  # it may well be running, or come back with the engine
                     self.deployment.caddy.send_to(old.lane)
             elif not (old and state.old_untouched and second.cause in _NO_ENGINE):
-                self.servers.give_up(old or failed)
+                self.servers.give_up(old or failed, second)
             if second.cause in (*_NO_ENGINE, "disk-full"):
                 return details  # left pending, so that the next command tries again
         with suppress(OSError):
@@ -318,8 +316,11 @@ class Transaction:
         return details
 
     def _go_back(self, failed: Plan, old: Plan) -> bool:
-        """To the old server as it runs, if it still does."""
-        if not self.deployment.is_running(old):
+        """To the old server as it runs, if it still does, and answers rightly."""
+        serving = self.deployment.read().serving
+        if not self.deployment.is_running(old) or (
+            serving and self.servers.answers_wrongly(serving)
+        ):
             return False
         try:
             self.servers.reopen(old)

@@ -18,13 +18,15 @@ def protect(plan: Plan, servers: Servers, *, force: bool, may_fit: bool = True) 
     """A step of the transaction: a good server with no way back gives way only to a proven plan."""
     deployment, reporter = servers.deployment, servers.reporter
     serving = deployment.read().serving
-    if not serving or serving.latest_proof.fault or not deployment.is_running(serving.plan):
+    if not serving or not deployment.is_running(serving.plan):
         return
     try:
         require_way_back(serving.plan, deployment, reporter)
         return
     except Failure as obstacle:
         why = f"{obstacle.message} {serving.plan.profile} can't be restored once it is stopped"
+    if servers.answers_wrongly(serving):
+        return
     if may_fit and fitting.fits_beside(plan, detect()):
         reporter.warn(f"{why}, so {plan.profile} is first proven beside it.")
         aside = _set_aside(plan)
@@ -35,7 +37,7 @@ def protect(plan: Plan, servers: Servers, *, force: bool, may_fit: bool = True) 
         reporter.warn(f"{why}.")
     else:
         message = f"{why}, and there may be no room to try {plan.profile} beside it."
-        fix = f"To risk it, pass --force, or run `{deployment.command('down')}` first."
+        fix = f"To risk it, run `{deployment.command('down')}` first, or give `up` --force."
         raise Failure("no-way-back", message, fix)
 
 

@@ -35,4 +35,4 @@ def in_words(build: int | None, found: Sequence[Advisory]) -> str:
     return f"llama.cpp b{build} has known security holes: {', '.join(names)}."
 
 
-FIX = f"`llamadeploy up PROFILE --llama-ref {DEFAULT_LLAMA_REF}` moves to a build without them."
+FIX = f"The default has none: run `up` again, if need be with --llama-ref {DEFAULT_LLAMA_REF}."

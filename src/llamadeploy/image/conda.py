@@ -55,9 +55,10 @@ def _explained() -> Iterator[None]:
     try:
         yield
     except Exception as error:  # rattler's errors share no other base
-        message = f"Could not install llama.cpp from conda-forge: {error}"
+        first, *causes = str(error).splitlines() or [""]
+        message = f"Could not install llama.cpp from conda-forge: {first}"
         fix = _fix("Check the network, or pass --server-bin.")
-        raise Failure("server-missing", message, fix) from error
+        raise Failure("server-missing", message, fix, list(filter(None, causes))) from error
 
 
 def _fix(otherwise: str) -> str:

@@ -12,7 +12,15 @@ from llamadeploy.runtime.base import count_connections
 from llamadeploy.runtime.daemon import Daemon
 
 # Inherited, these would change the server behind the plan's back, or hand it a secret.
-_NOT_INHERITED = ("LLAMA_ARG_", "LLAMA_API_KEY", "LLAMA_LOG_", "HF_TOKEN", "CUDA_VISIBLE_DEVICES")
+_NOT_INHERITED = (
+    "LLAMA_ARG_",
+    "LLAMA_API_KEY",
+    "LLAMA_LOG_",
+    "HF_TOKEN",
+    "CUDA_VISIBLE_DEVICES",
+    "MTMD_BACKEND_DEVICE",
+)
+_NO_USER_CONFIG = {"XDG_CONFIG_HOME": "/dev/null"}  # so would ~/.config/llama.cpp/config.ini
 
 
 class NativeRuntime(Daemon):
@@ -39,4 +47,4 @@ class NativeRuntime(Daemon):
 
 def _environment(plan: Plan) -> dict[str, str]:
     inherited = {k: v for k, v in os.environ.items() if not k.startswith(_NOT_INHERITED)}
-    return {**inherited, **plan.env}
+    return {**inherited, **_NO_USER_CONFIG, **plan.env}

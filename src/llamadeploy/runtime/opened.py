@@ -20,9 +20,13 @@ def changed(plan: Plan, instance: Instance) -> list[Path]:
     stamps = json.loads(instance.opened or "{}")
 
     def differs(path: Path) -> bool:
-        if str(path) in stamps:
-            return bool(stamps[str(path)] != _stamp(path, plan))
-        return _newer_than(instance, path, plan)
+        if str(path) not in stamps:
+            return _newer_than(instance, path, plan)
+        # Docker may have restarted it since, on keys that the label knows nothing of.
+        reread = path == plan.endpoint.key_file and plan.server.runtime == "docker"
+        return stamps[str(path)] != _stamp(path, plan) or (
+            reread and _newer_than(instance, path, plan)
+        )
 
     return [path for path in _files(plan) if path.exists() and differs(path)]
 
@@ -49,7 +53,7 @@ def _stamp(path: Path, plan: Plan) -> str:
 
 
 def _newer_than(instance: Instance, path: Path, plan: Plan) -> bool:
-    """For a server that an earlier version started, with no such label."""
+    """Without the label, which a server of an earlier version lacks."""
     stat = path.stat()
     for file in (file for weight in plan.weights for file in weight.files):
         if file.path == path and file.modified_ns:

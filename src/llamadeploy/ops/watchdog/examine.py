@@ -122,7 +122,11 @@ def require_startable(deployment: Deployment, plan: Plan, host: Host) -> None:
     if plan.device.is_gpu and not host.gpus:
         message = f"The machine no longer shows {plan.device}."
         raise host.gpu_fault or Failure("gpu-lost", message, "Look in `sudo dmesg`, and reboot.")
-    way_back.require_startable(plan, deployment, SILENT)
+    try:
+        way_back.require_startable(plan, deployment, SILENT)
+    except Failure as failure:
+        if failure.cause not in _A_RESTART_MAY_MEND:
+            raise
     if plan.server.runtime == "native" and not deployment.holds_port(plan):
         ports.require_free(plan.endpoint.bind, plan.endpoint.port)
     # A trial, since the log tells of the last start, and the driver may have come good since.

@@ -116,6 +116,8 @@ class _Visit:
                     if release.plan.lane and not deployment.is_running(release.plan):
                         deployment.caddy.close()  # better a clear 503 than a long wait
                 return outcome
+        if condition == "healthy" and release.latest_proof.fault and not release.plan.models:
+            self._forget_fault(release)
         if condition in ("healthy", "unprobed", "busy"):
             instance = deployment.instance_of(release.plan)
             journal.restarts_seen = instance.restarts if instance else 0
@@ -127,6 +129,12 @@ class _Visit:
                     Event(at=_now(), action="recovered", cause="none", message="It is well again.")
                 )
         return Outcome(name=deployment.name, verdict=condition)
+
+    def _forget_fault(self, release: Release) -> None:
+        latest = release.latest_proof.model_copy(update={"fault": None})
+        with self._deployment.locked(), suppress(OSError):
+            if self._deployment.read().serving == release:
+                self._deployment.update(current=release.model_copy(update={"latest_proof": latest}))
 
     def _undo_switch(self, profile: str) -> Outcome:
         with self._deployment.locked():
@@ -174,7 +182,7 @@ class _Visit:
         servers = self._transaction().servers
         self._deployment.note_failed_proof(fault)
         servers.keep_log(release.plan, fault)
-        servers.give_up(release.plan)
+        servers.give_up(release.plan, fault)
 
     def _reopen(self, release: Release, fault: Failure) -> Outcome:
         """Leaves the server alone. It costs nobody anything, so attempts are not counted."""
