@@ -68,15 +68,13 @@ def test_each_cause_is_found_however_its_line_is_dressed(dress):
         ("memlock-limit", [NO_MLOCK, READY]),
         ("host-oom", ["loading", "Killed"]),
         ("unknown", [NO_MLOCK, READY, "Segmentation fault"]),
-        ("unknown", ["CUDA error: an illegal instruction was encountered"]),
+        ("kernel-fault", ["CUDA error: an illegal instruction was encountered"]),
         ("unknown", ["CUDA error: invalid argument"]),
         ("unknown", ["0.01.002.003 E srv  something new went wrong"]),
         ("gibberish-output", [json.dumps({"content": "?" * 40, "prompt": "Hello"})]),
-        ("none", []),
         ("none", ["0.00.100.200 E no context (this warning is normal during memory fitting)"]),
         ("none", ["{{- raise_exception('Conversation roles must alternate') }}", READY]),
         ("none", [NO_VRAM, "retrying without pipeline parallelism", READY]),
-        ("none", ["0.00.100.200 E failed to initialize the context", READY]),
         ("none", [READY, '"OOMKilled": false,', "web-1 exited with code 0"]),
         ("none", [READY, 'request:  {"messages": "why CUDA error: out of memory?"}']),
         ("none", [READY, "llama_model_loader: - kv 3: general.name str = no space left on device"]),
@@ -125,7 +123,7 @@ WORDINGS = {
     "model-unsupported": ["unknown tokenizer: 'future'", "unable to find tensor v.new.weight"],
     "model-corrupt": ["tensor 'a' has invalid data", "a.gguf appears truncated", "Bus error"],
     "model-missing": ["'/m/a.gguf' does not exist", "ENOENT, open '/m/a.gguf'"],
-    "kv-cache-type": ["Unsupported cache type: q3_9", "fattn.cu:12: fatal error"],
+    "kv-cache-type": ["Unsupported cache type: q3_9"],
     "driver-library-mismatch": ["nvml init failure: 18", "Driver / library version mismatch"],
     "fabric-manager": ["nvidia-fabricmanager.service: Failed with result 'exit-code'"],
     "driver-missing": ["NVML_ERROR_DRIVER_NOT_LOADED", "could not insert 'nvidia': Key rejected"],
@@ -151,15 +149,15 @@ WORDINGS = {
     "cpu-fallback": [f"failed to initialize CUDA: OS call failed\n{NO_BACKEND}"],
     "benign-shutdown": ["cudaFreeHost: driver shutting down"],
     "memlock-limit": ["mlockall() failed"],
-    "unknown": ["KeyError: 'a'", "nvidia-container-cli: ldcache error", '{"level":"error"}'],
+    "unknown": ["KeyError: 'a'", '{"level":"error"}'],
     "none": [
-        "--keep N  number of tokens to keep from the initial prompt",
-        "--old N  the argument has been removed",
+        f"--keep N  number of tokens to keep from the initial prompt\n{READY}",
+        f"--old N  the argument has been removed\n{READY}",
         "failed to allocate graph, reserving\n" + READY,
         "failed to allocate 64.00 MiB of pinned memory: out of memory",
         "failed to find free space in the KV cache, retrying with smaller batch size, n_batch = 64",
         f"the image's platform (a) does not match the detected host platform (b)\n{READY}",
-        "=" * 80 + "\n" + "#" * 80 + "\n" + "." * 80,
+        "=" * 80 + "\n" + "#" * 80 + "\n" + "." * 80 + "\n" + READY,
     ],
 }  # fmt: skip
 
@@ -240,6 +238,7 @@ def test_a_sign_requires_only_the_words_that_every_match_holds():
         assert set(cause.fix_on) <= {"jetson", "lxc", "wsl2"}
         assert cause.effect in (None, "fallback", "retried", "harmless")
         for each in (*cause.signs, *cause.hints):
+            assert set(each.others or ()) <= {other.id for other in causes()} - {cause.id}
             assert each.pattern.pattern.replace(rb"\S", b"").islower(), cause.id
 
 

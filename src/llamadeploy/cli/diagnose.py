@@ -49,7 +49,13 @@ def diagnose(
         output.result(f"  | {line}")
     if found.recovered:
         output.result("A later start in this log got past it.")
+    if found.fact:
+        output.result(found.fact)
     output.result(f"fix: {found.fix}")
+    for other in found.candidates:
+        if other.cause != found.cause:
+            output.result(f"or [{other.cause}]: {other.message}")
+            output.result(f"  fix: {other.fix}")
     if file is None:
         output.result(f"log: {source}")
 

@@ -1,6 +1,7 @@
 """Which of a deployment's logs to judge, and what it shows."""
 
 import re
+from dataclasses import replace
 from itertools import chain
 
 from llamadeploy.deploy.state import Deployment
@@ -27,16 +28,20 @@ def diagnosis_of(deployment: Deployment) -> tuple[str, Diagnosis]:
     instance = deployment.instance_of(plan)
     dead = bool(state.serving and not state.pending and not (instance and instance.running))
     log = chain(logs_of(deployment), instance.last_words if dead and instance else ())
-    return deployment.command("logs"), diagnose(log, on_cpu=not plan.device.is_gpu, failed=dead)
+    found = diagnose(log, on_cpu=not plan.device.is_gpu, failed=dead, from_here=True)
+    return deployment.command("logs"), found
 
 
 def _of_failed_start(deployment: Deployment) -> Diagnosis:
     lines = list(logs_of(deployment, failed=True))
     verdict = _VERDICT.fullmatch(lines[-1]) if lines else None
-    found = diagnose(lines[:-1] if verdict else lines, failed=True)
-    if verdict and (found.cause == "unknown" or not found.certain):
-        return Diagnosis(verdict[1], verdict[2], verdict[3])
-    return found
+    found = diagnose(lines[:-1] if verdict else lines, failed=True, from_here=True)
+    if not verdict or found.certain or verdict[1] in (each.cause for each in found.candidates):
+        return found
+    if verdict[1] == "server-crashed":  # which names no cause, so the log's own lines say more
+        unnamed = replace(found, cause=verdict[1], message=verdict[2], fix=verdict[3])
+        return unnamed if found.cause == "unknown" else found
+    return Diagnosis(verdict[1], verdict[2], verdict[3])
 
 
 def _failed_start_comes_first(deployment: Deployment) -> bool:

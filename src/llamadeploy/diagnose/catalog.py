@@ -27,9 +27,14 @@ class Sign:
     phrases: tuple[bytes, ...]
     # It also holds one branch of each of these groups.
     choices: tuple[tuple[Literals, ...], ...]
+    # The other causes that bring such a line, likeliest first. None if the line has only one.
+    others: tuple[str, ...] | None = None
 
     @classmethod
-    def parse(cls, text: str) -> "Sign":
+    def parse(cls, entry: str | Mapping[str, Any]) -> "Sign":
+        text, others = (
+            (entry, None) if isinstance(entry, str) else (entry["line"], tuple(entry["or"]))
+        )
         literal = _ESCAPE_OR_CLASS.sub("~", text)
         groups = _required_groups(literal)
         choices = tuple(tuple(map(_literals, group.split("|"))) for group in groups)
@@ -37,8 +42,10 @@ class Sign:
         if "|" in literal:
             raise ValueError(f"`|` must be inside brackets: {text}")
         # An unbounded gap would take quadratic time on a very long line.
-        pattern = re.compile(text.replace(".*", ".{0,300}").encode(), re.MULTILINE)
-        return cls(pattern, *_literals(literal), choices)
+        text = text.replace(".*", ".{0,300}")
+        # A sign never runs on into the next line.
+        pattern = re.compile(text.replace("[^", r"[^\n").encode(), re.MULTILINE)
+        return cls(pattern, *_literals(literal), choices, others)
 
 
 def _literals(literal: str) -> Literals:
@@ -88,6 +95,10 @@ def causes() -> tuple[Cause, ...]:
         )
         for entry in _load("causes.yaml")
     )
+
+
+def cause_named(name: str) -> Cause:
+    return {cause.id: cause for cause in causes()}[name]
 
 
 @cache

@@ -3,6 +3,9 @@
 #   python -m llamadeploy.diagnose.page docs/troubleshooting.md
 #
 # signs    Regular expressions in lower case, sought within each line. Put any `|` inside brackets.
+#          A line that has other causes too is written as `line`, with those in `or`, likeliest
+#          first; `or: []` says that they are not listed here. Such a line is never certain, even
+#          if a plain sign matches it as well.
 # hints    The same, but only suggestive. They count when no cause has a sign, and not
 #          if the server then started and never died.
 # example  A line that shows the cause.
@@ -93,6 +96,10 @@
     - (enospc|errno 28|os error (28|112))\b
     - (not enough|insufficient|out of) (free )?(disk|storage) space
     - 'low on resource: ephemeral-storage'
+    - line: (inotify|/dev/shm|shm_open|watch).*(no space left|enospc)
+      or: [process-limit]
+    - line: enospc.*(watch|inotify)
+      or: [process-limit]
 
 - id: jetson-runtime
   summary: A Jetson needs the nvidia runtime, not a GPU request.
@@ -114,6 +121,17 @@
     - nvidia-container-cli.*(error|failed).*(cgroup|device filter)
     - (bpf_prog_(query|attach|load)|device filters?).*(not permitted|permission denied)
     - devices\.allow.*(not permitted|permission denied|no such file|read-only)
+    - line: '(cgroup subsystem \S+ not found|load program: invalid argument)'
+      or: [toolkit-broken]
+
+- id: wsl-driver-files
+  summary: The image already holds NVIDIA driver files, and WSL2's own can't be mounted over them.
+  fix: >-
+    Delete libnvidia-*.so.1, libcuda.so.1 and libcudadebugger.so.1 from the image's
+    /usr/lib/x86_64-linux-gnu, or build the image again without the nvidia runtime.
+  example: "nvidia-container-cli: mount error: file creation failed: /merged/usr/lib/libcuda.so.1: file exists"
+  signs:
+    - 'file creation failed: \S*lib(nv|cuda|dxcore)\S* file exists'
 
 - id: cdi-stale
   summary: The CDI spec names files that are gone, as after an upgrade of the driver or the toolkit.
@@ -128,6 +146,18 @@
     - (oci runtime|crun|runc).*lib(nv|cuda|\w*_nvidia)[\w.-]*\.so\.\d+\.\d.*no such file
     - (error (running|executing)|fork/exec).*nvidia-(cdi-hook|ctk).*no such file
     - nvidia-container-cli.*open failed.*\.so\.\d+\.\d.*no such file
+    - line: nvidia-(persistenced|fabricmanager)/socket.*no such (file|device)
+      or: [driver-library-mismatch, driver-missing]
+    - line: failed to stat cdi host device .*/dev/nvidia
+      or: [driver-missing]
+
+- id: registry-unreachable
+  summary: The image's registry can't be reached, or limits this address's pulls.
+  fix: Check the engine's own DNS, proxy and certificates. Against a rate limit, run `docker login`.
+  example: "toomanyrequests: You have reached your pull rate limit"
+  hints:
+    - toomanyrequests
+    - (/v2/|registry-1|pull(ing)? (image|access)).*(no such host|i/o timeout|handshake timeout|x509|deadline exceeded|client\.timeout|connection re(set|fused)|misbehaving)
 
 - id: image-not-found
   summary: There is no such image or tag.
@@ -146,12 +176,15 @@
     - /v2/\S+/manifests/\S+:? (denied|unauthorized|not found|40[134])
     - 'error (response from daemon|from registry): (denied|unauthorized|not found)'
     - (pull|unpack|resolve) (and unpack )?image.*(not found|notfound|denied|unauthorized|403 forbidden)
-    - failed to (authorize|resolve reference).*(40[13] |denied)
+    - line: failed to (authorize|resolve reference).*(40[13] |denied)
+      or: [registry-unreachable]
     - (manifest_unknown|name_unknown|errimageneverpull|invalidimagename)
     - (image not known|name unknown:|repository does not exist or)
-    - (error|docker).*(repository|image|tag) \S+ not found
+    - line: (error|docker).*(repository|image|tag) \S+ not found
+      or: []
     - short-name.*did not resolve
-    - invalid reference format
+    - line: invalid reference format
+      or: []
   hints:
     - (errimagepull|imagepullbackoff)
 
@@ -162,15 +195,17 @@
     jetson: A Jetson needs an arm64 build for its JetPack; `llamadeploy build` makes one here.
   example: exec format error
   signs:
-    - exec format error
     - no matching manifest for
     - no match for platform in manifest
     - no image found in (manifest list|image index) for architecture
-    - cannot execute binary file
+    - line: cannot execute binary file
+      or: [image-broken]
     - (bad cpu type in executable|not a valid win32 application|wrong architecture)
     - image.*(was found but|does not (match|provide)).*specified platform
     - '(qemu-\w+: could not open|rosetta error).*(ld-linux|ld-musl|elf)'
     - incompatible architecture \(have
+    - line: '^(?!.*(modprobe|insmod)).*exec format error'
+      or: [image-broken]
   hints:
     - image's platform .* does not match the (detected host|expected) platform
     - image platform .* does not match the expected platform
@@ -180,7 +215,7 @@
   fix: Build on this machine with `llamadeploy build`. In a virtual machine, pass the host's CPU type.
   example: Illegal instruction (core dumped)
   signs:
-    - illegal (hardware )?instruction(?! was encountered)
+    - illegal (hardware )?instruction(?! (was encountered|encoding|parameter))
     - exit(ed with|ed)? ?(code|status)?[":= (]+132\b
     - sigill\b
     - status=4/ill
@@ -192,6 +227,7 @@
     - (illegal_instruction|exc_bad_instruction|ill_illop)
     - (error|fatal).*(cpu|processor) (does not|doesn't) (support|have).*(avx|fma|f16c|sse)
     - (instruction non permise|ung\S+ltiger maschinenbefehl|instrucci\S+ ilegal)
+    - cpu feature \w+ was required at build time
 
 - id: server-missing
   summary: There is no llama-server to run.
@@ -200,6 +236,8 @@
   signs:
     - 'llama-server\\?"?:? (command not found|binary not found|executable file not found|not found|no such file)'
     - (spawn|starting|exec).*llama[_. -](cpp )?server.*(executable file not found|not? such file)
+  hints:
+    - llama.server\b.*(is not installed|is missing|could not be found|enoent)
 
 - id: image-broken
   summary: The image or binary lacks one of its own libraries.
@@ -214,14 +252,30 @@
     - 'library not loaded: \S*lib(llama|ggml|mtmd)'
     - error (loading shared library|relocating) (?!libcuda\.|libnvidia)
     - (llama|ggml|cudart|cublas)[\w-]*\.dll.*(not found|is missing)
-    - failed to load shared library(?!.*(libcuda\.so|libnvidia-))
+    - line: failed to load shared library(?!.*(libcuda\.so|libnvidia-))
+      or: [toolkit-missing]
     - 'lib(llama|ggml|mtmd)[\w.-]*: undefined symbol'
     - lib(llama|ggml|mtmd|cudart|cublas|gomp)[\w.-]* => not found
-    - (0xc0000135|0xc0000139|3221225781|1073741515)\b
+    - line: (0xc0000135|0xc0000139|3221225781|1073741515)\b
+      or: [toolkit-missing]
     - failed to initialize backend.*incompatible api version
     - shared library .*(llama|ggml|mtmd)\S* not found
+    - (vcruntime|msvcp|libomp|libcurl|libssl|libcrypto)[\w.-]*\.dll.*(not found|missing)
   hints:
     - llama.*(terminated|exited).*(status|code) 127\b
+    - line: (\.dll (is missing|was not found)|the specified (module|procedure) could not be found|0xc000007b|0xc0000142|dllnotfoundexception)
+      or: [toolkit-missing]
+    - line: (cannot open shared object file|undefined symbol|symbol not found|library not loaded)
+      or: [toolkit-missing]
+    - line: '(load_backend|ggml_backend_load\w*): failed to load'
+      or: [toolkit-missing]
+
+- id: bind-address
+  summary: The machine has no such address to listen on.
+  fix: Give --bind an address that `ip address` shows, or 0.0.0.0.
+  example: "bind: cannot assign requested address"
+  signs:
+    - (bind|listen).*(cannot assign requested address|eaddrnotavail|address is not valid in its context)
 
 - id: port-in-use
   summary: The port is taken.
@@ -232,7 +286,8 @@
   signs:
     - address already in use
     - port is already allocated
-    - couldn't bind (to |http )server socket
+    - line: couldn't bind (to |http )server socket
+      or: [bind-address]
     - ports are not available
     - only one usage of each socket address
     - (eaddrinuse|address in use|errno (98|10048)\b)
@@ -243,29 +298,48 @@
     - (failed to|could not|cannot|unable to) bind
     - (eacces.*listen|listen eacces)
 
+- id: no-https
+  summary: This llama-server was built without HTTPS, so it can't download.
+  fix: Fetch the model with `llamadeploy pull` and give its path, or build with OpenSSL's headers installed.
+  example: HTTPS is not supported. Please rebuild with one of
+  signs:
+    - https is not supported\. please rebuild
+    - (cpphttplib_openssl_support is not defined|'https' scheme is not supported)
+    - built without (libcurl|curl|ssl|openssl)
+
 - id: hub-auth
   summary: The repository is gated or private, and no valid token was given.
   fix: Check the name. Accept the model's terms on its page, and set HF_TOKEN.
   example: "GET failed (401): Invalid username or password."
   signs:
-    - (get|head) failed \(40[13]\)
-    - 'pull model manifest: 40[13]'
+    - line: (get|head) failed \(40[13]\)
+      or: [hub-not-found]
+    - line: 'pull model manifest: 40[13]'
+      or: [hub-not-found]
     - gatedrepoerror
     - cannot access gated repo
     - access to model \S+ is restricted
-    - model is private or does not exist
-    - 40[13] (client error|unauthorized|forbidden).*(huggingface|hf)\.co
-    - download.*(status|code)[a-z :]*40[13]\b
-    - hf api.*40[13]\b
-    - '(huggingface|hf)\.co.*/resolve/.*" 40[13]\b'
+    - line: model is private or does not exist
+      or: [hub-not-found]
+    - line: 40[13] (client error|unauthorized|forbidden).*(huggingface|hf)\.co
+      or: [hub-not-found]
+    - line: download.*(status|code)[a-z :]*40[13]\b
+      or: [hub-not-found]
+    - line: hf api.*40[13]\b
+      or: [hub-not-found]
+    - line: '(huggingface|hf)\.co.*/resolve/.*" 40[13]\b'
+      or: [hub-not-found]
     - (trying to access|access to) a gated repo
     - (repo|model) \S+ is gated
     - (not in the authorized list|awaiting a review from the repo)
     - invalid (user token|credentials in authorization header)
     - localtokennotfounderror
-    - (huggingface|hf)\.co.*(40[13] (unauthorized|forbidden)|(status|code|http|error)[a-z :(=]*40[13]\b)
-    - (status|code|http|error)[a-z :(=]*40[13]\b.*(huggingface|hf)\.co
-    - '(hfhubhttperror|repositorynotfounderror): 40[13]'
+    - line: (huggingface|hf)\.co.*(40[13] (unauthorized|forbidden)|(status|code|http|error)[a-z :(=]*40[13]\b)
+      or: [hub-not-found]
+    - line: (status|code|http|error)[a-z :(=]*40[13]\b.*(huggingface|hf)\.co
+      or: [hub-not-found]
+    - line: '(hfhubhttperror|repositorynotfounderror): 40[13]'
+      or: [hub-not-found]
     - enable access to public gated repositories
     - 'failed to get docker (manifest|registry token), http code: 40[13]'
   hints:
@@ -281,18 +355,23 @@
   signs:
     - (get|head) failed \(404\)
     - 'pull model manifest: (file does not exist|40[04])'
-    - no gguf files found in repository
+    - line: no gguf files found in repository
+      or: [hub-unreachable, hub-auth]
     - file '.*' not found in repository
     - model does not have gguffile
     - 404 (client error|not found).*(huggingface|hf)\.co
     - error from hf api.*40[04]\b
-    - (repository|(?<!local)entry|revision)notfounderror
-    - (repository|entry|revision) not found for url
-    - is not a (local folder and is not a )?valid model identifier
+    - line: (repository|(?<!local)entry|revision)notfounderror
+      or: [hub-auth]
+    - line: (repository|entry|revision) not found for url
+      or: [hub-auth]
+    - line: is not a (local folder and is not a )?valid model identifier
+      or: [hub-auth]
     - (tag is not available in the repository|tag is not a valid quantization|repository is not gguf)
     - no (file found in \S+ that match|gguf layer found)
     - 'failed to get docker manifest, http code: 404'
-    - (hfvalidationerror|repo id must (be in the form|use alphanumeric))
+    - line: (hfvalidationerror|repo id must (be in the form|use alphanumeric))
+      or: [model-missing]
   # llama.cpp also asks for optional files, and the network may be what failed.
   hints:
     - download.*(status|code)[a-z :]*404\b
@@ -319,11 +398,16 @@
     - (error|failed|cannot).*(\.gguf|/models?\b|/blobs|\.cache|\.ollama).*(permission denied|access is denied|read-only file system)
     - permission denied.*(\.gguf|/models?\b|\.cache)
     - '(mkdir|chown|touch|ls): .*(permission denied|read-only file system)'
-    - '(eacces: permission denied|permission denied \(os error 13)'
+    - line: '(eacces: permission denied|permission denied \(os error 13)'
+      or: []
     - (mounts denied|selinux is preventing)
-    - error while creating mount source path
+    - line: error while creating mount source path
+      or: [docker-snap]
+    - line: exec\S*:? .*permission denied
+      or: [image-broken]
   hints:
     - failed to create cache directory
+    - permission denied
 
 - id: bad-flag
   summary: This llama-server refuses one of its arguments.
@@ -340,6 +424,9 @@
     - 'invalid value for main_gpu(?!.*devices: 0)'
     - expected value for argument
     - 'error: invalid value for n_parallel'
+    - (option '\S+' not recognized in preset|failed to parse server config file|preset file does not exist)
+    - (unknown buffer type|unknown speculative type|malformed kv override|n_seq_max must be <=)
+    - n_(batch and n_ubatch|ctx and \S+) cannot both be zero
   hints:
     - --model (or -hf )?is required
     - 'error while handling argument(?!.*invalid device: cuda)'
@@ -347,6 +434,68 @@
     - (unknown|unrecognized|unrecognised|invalid|unexpected) (argument|option|parameter)s?:? ['"`]?--?[a-z]
     - flag provided but not defined
     - 'error: argument --'
+    - (exceeds models_max|conflicts with (alias of|existing) model|appears multiple times)
+
+- id: split-mode
+  summary: This build or model can't be split over the GPUs in that way.
+  fix: Use the layer split (--split-mode layer), or one GPU. The tensor split needs flash attention.
+  example: "error loading model: device CUDA0 does not support split buffers"
+  signs:
+    - does not support split buffers
+    - ^(?!.*(params_fit|fit params)).*split_mode_tensor (not implemented|requires|is not supported)
+    - simultaneous use of split_mode_tensor and
+    - split mode .?(graph|row|tensor|attn).? is not supported
+    - (unsupported mul_mat split states|not supported by the meta backend)
+    - line: (peer access is not supported|peer mapping resources exhausted)
+      or: [nccl]
+  hints:
+    - line: 'ggml-backend-meta\.cpp:\d+:'
+      or: [llama-bug, vram-oom]
+    - line: ggml_assert.*(\bsplit\b|_split\b|split_(state|axis))
+      or: [llama-bug]
+
+- id: draft-unsupported
+  summary: The model has no head for this kind of draft, or this build can't draft for it.
+  fix: Turn the draft off, or take a GGUF that holds the MTP layers, or the draft file published for it.
+  example: context type MTP requested but model doesn't contain MTP layers
+  signs:
+    - (doesn't|does not) (contain|have|support) (any )?(mtp|nextn)
+    - (mtp requires the nextn block|has no mtp graph|draft has no confidence head)
+    - spec-type \S+ (does not match the draft model|requires a)
+    - (draft model is not eagle3|draft-simple requires a draft context)
+    - (dflash|eagle3) model requires
+  hints:
+    - line: failed to create mtp context
+      or: [vram-oom]
+    - line: failed to (load draft model|initialize speculative decoding context|create draft context)
+      or: [draft-mismatch, vram-oom]
+    - line: requires ctx_other to be set
+      or: [model-unsupported]
+
+- id: draft-mismatch
+  summary: The draft model's vocabulary is not the main model's.
+  fix: Take a draft of the same family and tokenizer, or turn the draft off.
+  example: draft model vocab type must match target model to use speculation
+  signs:
+    - draft (model )?(vocab|special tokens|bos|eos).* must (closely )?match
+    - target and draft vocabs are not compatible
+    - draft model .* is not compatible with the target model
+    - target layer id \d+ exceeds target n_layer
+
+- id: lora-mismatch
+  summary: The LoRA or control vector is for another model, or is not an adapter in GGUF form.
+  fix: Use it with the model that it was trained on, converted by convert_lora_to_gguf.py.
+  example: model arch and LoRA arch mismatch
+  signs:
+    - model arch and lora arch mismatch
+    - lora tensor .*(does not exist in base model|is missing one component|unexpected suffix)
+    - maybe wrong base model
+    - expect (general|adapter)\.type to be
+    - lora_a tensor is not transposed
+    - control vector n_embd does not match
+  hints:
+    - line: failed to (apply|load) (lora adapter|control vector)
+      or: [model-missing]
 
 - id: mmproj-mismatch
   summary: The mmproj belongs to another model, or is given as the model.
@@ -359,8 +508,10 @@
     - embedding dim of the multimodal projector .* is not equal
     - clip cannot be used as main model
     - "unknown model architecture: 'clip'"
-    - (mmproj|projector).*(does not match|doesn't match|incompatible with|mismatch).*(model|n_embd)
-    - tensor \S+ is missing from the mmproj
+    - line: (mmproj|projector).*(does not match|doesn't match|incompatible with|mismatch).*(model|n_embd)
+      or: [model-unsupported]
+    - line: tensor \S+ is missing from the mmproj
+      or: [model-unsupported]
     - 'unsupported model architecture: .?clip\b'
   hints:
     - '(clip_init|clip_model_load).*key (not found: )?clip\.'
@@ -378,7 +529,8 @@
   example: "unknown model architecture: 'future'"
   signs:
     - (unknown|unsupported) (model architecture|pre-tokenizer type|projector type)
-    - invalid ggml type
+    - line: invalid ggml type
+      or: [model-corrupt]
     - this software only supports up to version
     - ggufv1 is no longer supported
     - type_\w+ removed, use
@@ -386,23 +538,60 @@
     - don't support projector
     # The magic is GGUF's or one of its forerunners', so the file is whole.
     - 'magic.{0,40}(46554747|6767(6a74|6d6c|6d66)|tjgg|lmgg|fmgg)'
-    - (unknown|unsupported) (architecture|model type|tokenizer|minicpmv version|vocab type|tensor type|ggml type)(:| ['"\\])
-    - (model|architecture) .*(not supported yet|not yet supported|requires a newer version|may be incompatible with your version)
+    - line: (unknown|unsupported) (architecture|model type|tokenizer|minicpmv version|vocab type|tensor type|ggml type)(:| ['"\\])
+      or: []
+    - line: (model|architecture) .*(not supported yet|not yet supported|requires a newer version|may be incompatible with your version)
+      or: []
     - requires a newer version of ollama
-    - (unknown|unsupported|invalid) (gguf|ggjt|file) version
+    - line: (unknown|unsupported|invalid) (gguf|ggjt|file) version
+      or: [model-corrupt]
     - invalid model file.*too old
-    - (invalid|unknown) (tensor )?type \d+
+    - line: (invalid|unknown) (tensor )?type \d+
+      or: [model-corrupt]
     - this format is no longer supported
-    - error.*unsupported (architecture|projector)
+    - line: error.*unsupported (architecture|projector)
+      or: [platform-mismatch]
+    - line: 'unknown model architecture: '''''
+      or: [model-corrupt]
+    - not a multiple of block size \(0\)
+    - this gguf does not support multimodal
   hints:
-    - wrong number of tensors; expected
-    - error loading model.*(missing tensor|key not found in model|wrong (shape|array length|type))
-    - error loading model (hyperparameters|vocabulary)
+    - line: wrong number of tensors; expected
+      or: [model-corrupt]
+    - line: error loading model.*(missing tensor|key not found in model|wrong (shape|array length|type))
+      or: [model-corrupt]
+    - line: error loading model (hyperparameters|vocabulary)
+      or: [model-corrupt]
     - (could not|failed to) load .*ggml.*\.bin\b
-    - (missing tensor|unable to find tensor) .?\w+\.
-    - 'check_tensor_dims: tensor'
+    - line: (missing tensor|unable to find tensor) .?\w+\.
+      or: [model-corrupt]
+    - line: 'check_tensor_dims: tensor'
+      or: [model-corrupt]
     - error loading model.*(unknown|unsupported|not supported|invalid n_rot)
     - ggml_assert.*ggml_type_count
+    - line: (cannot find tokenizer (merges|vocab)|architecture requires mla|too many tensors created)
+      or: [model-corrupt]
+    - line: '(failed to load (multimodal|clip|vision) model|mtmd_init_from_file: error)'
+      or: [mmproj-mismatch, model-missing]
+    - line: tensor '\S+' (not found|has wrong shape|is missing)
+      or: [model-corrupt]
+    - line: (key not found in model|key \S+ has wrong (type|array length)|unsupported model|outdated gguf)
+      or: [model-corrupt]
+    - line: unrecognized tensor type
+      or: [model-corrupt]
+
+- id: model-unreadable
+  summary: The file system would not map or read the model.
+  fix: >-
+    Set `load_mode: none`, which uses neither mmap nor direct I/O, or move the model to a local
+    disk. After an input/output error, look at the disk in `sudo dmesg`.
+  example: "error loading model: mmap failed: No such device"
+  signs:
+    - 'mmap failed: (no such device|invalid argument|operation not|permission denied)'
+    - line: 'error loading model.*(read|seek) error(?!: is a dir)'
+      or: [model-corrupt]
+    - line: (mapviewoffile|createfilemappinga) failed
+      or: [host-oom]
 
 - id: model-corrupt
   summary: The model file is truncated, damaged or not a GGUF.
@@ -411,25 +600,43 @@
   signs:
     - model is corrupted or incomplete
     - not within the file bounds
-    - (invalid|bad|failed to read) (file )?magic
-    - unknown \(magic, version\) combination
-    - unexpectedly reached end of file
-    - gguf_init.*(failed to read|bad_alloc|length_error|exceeds remaining file size)
+    - line: unknown \(magic, version\) combination
+      or: [model-unsupported]
+    - line: unexpectedly reached end of file
+      or: [model-unsupported]
+    - line: gguf_init.*(failed to read|bad_alloc|length_error|exceeds remaining file size)
+      or: [model-unsupported]
     - 'corrupted model: \d+ tensors expected'
     - found tensors with invalid data
     - digest mismatch, file must be downloaded again
-    - (tensor|offset|data).*exceeds (the )?file size
-    - (not a valid|invalid|corrupt(ed)?) gguf (file|header|magic|model)
+    - line: (tensor|offset|data).*exceeds (the )?file size
+      or: [model-unsupported]
+    - line: (not a valid|invalid|corrupt(ed)?) gguf (file|header|magic|model)
+      or: [model-unsupported]
     - gguf magic (invalid|mismatch)
-    - gguf_init.*(has offset|duplicate|invalid (number|gguf type)|failed to seek|string length)
+    - line: gguf_init.*(has offset|duplicate|invalid (number|gguf type)|failed to seek|string length)
+      or: [model-unsupported]
     - tensor '\S+' (has invalid data|is duplicated|has wrong size)
-    - 'error loading model.*read error(?!: is a dir)'
     - 'consistency check failed: file should be'
+    - invalid magic characters
+    - line: (invalid|bad) (file )?magic(?! characters)
+      or: [model-unsupported]
+    - line: failed to read (file )?magic
+      or: [model-missing]
+    - line: tensor '\S+' of type \d+ .*not a multiple of block size
+      or: [model-unsupported]
+    - (file version \d+ is extremely large|bad gguf version)
+    - line: invalid magic characters:? .?(pk|[?]{4})
+      or: [model-unsupported]
+    - line: tensor '\S+' (has wrong size|is duplicated)
+      or: [model-unsupported]
   hints:
     - (file|model|gguf).*(is|be|appears) (corrupt|truncated|incomplete)
     - error.*unexpected eof
-    - (bus error|sigbus)
+    - line: (bus error|sigbus)
+      or: [model-unreadable, host-oom]
     - (sha-?256|checksum|digest) (mismatch|verification failed|does not match)
+    - checksums? (did|does) not (not )?match
 
 - id: hub-unreachable
   summary: The download could not reach the Hub.
@@ -440,14 +647,20 @@
     - cannot make get request
     - curl_easy_perform\(\) failed
     - (get|head) failed \((429|5\d\d)\)
-    - required file is not available in cache
+    - line: required file is not available in cache
+      or: [model-missing]
     - (huggingface|hf)\.co.*(no such host|name resolution|i/o timeout|certificate|max retries)
-    - (localentrynotfounderror|offlinemodeisenabled)
+    - line: (localentrynotfounderror|offlinemodeisenabled)
+      or: [hub-auth]
     - couldn't connect to .https://huggingface
     - pull model manifest.*(dial tcp|timeout|certificate|connection re)
   effect: retried
   hints:
     - max retries exceeded
+    - '(head|get) failed, status: -1'
+    - (certificate.verify.failed|certificate signed by unknown|ssl (connection|server verification) failed|unable to get local issuer|problem with the ssl ca cert)
+    - (could not resolve host|temporary failure in name resolution|no such host|getaddrinfo (failed|enotfound)|network is unreachable|proxyerror|proxyconnect|tls handshake timeout)
+    - '(download failed after \d+ attempts|download.*status( code)?: (-1|429|5\d\d)\b)'
 
 - id: model-missing
   summary: The model file is not where the server looks.
@@ -455,23 +668,34 @@
   example: failed to open GGUF file '/models/a.gguf' (No such file or directory)
   signs:
     - failed to open gguf file
-    - failed to load gguf split
+    - line: failed to load gguf split
+      or: [model-corrupt]
     - bind source path does not exist
     - failed to open .*\.(gguf|bin)\b.*no such file
     - model path does not exist
     - model must be loaded with the first split
-    - invalid split (count|file)
-    - failed to load clip model.*does (the|this) file exist
-    - (no such file|does not exist|not found|cannot find|could not find|enoent)[^/]{0,40}\S*\.gguf\b
+    - line: invalid split (count|file)
+      or: [model-corrupt]
+    - line: failed to load clip model.*does (the|this) file exist
+      or: [model-unsupported]
+    - line: (no such file|does not exist|not found|cannot find|could not find|enoent)[^/]{0,40}\S*\.gguf\b
+      or: [hub-not-found]
     - model (file|path) (\S+ )?(not found|does not exist|doesn't exist|is missing)
     - (gguf_init\w*|llama_model_load\w*|error loading model):.*failed to open
     - '(incomplete model: \d+ split|illegal split file idx|list of splits is empty)'
     - (model|gguf).*(is a directory|too many levels of symbolic links)
     - (\.gguf|/blobs/sha256\S+)[\\'"`:]* (\(errno )?\(?(no such file|does not exist|doesn't exist|(was |is )?not found|the system cannot find)
+    - line: failed to open gguf file(?!.*no such file)
+      or: [mount-permission]
+    - line: (gguf_init\w*|llama_model_load\w*|error loading model):.*failed to open(?!.*no such file)
+      or: [mount-permission]
   hints:
     - model \S+ not found
     - error loading model.*no such file
     - /models?/\S+ no such file
+    - line: exactly one out metadata, path_model
+      or: [hub-not-found]
+    - '(does not exist or is not a directory|error: failed to open file)'
 
 - id: kv-cache-type
   summary: The KV cache's type does not suit the model or the attention in use.
@@ -488,7 +712,6 @@
     - unsupported (kv )?cache type
     - (fp8 cache|kv cache type) (is )?not supported
   hints:
-    - 'fattn[\w-]*\.cuh?:\d+: fatal error'
     - ggml_assert.*n_embd_head_[kv] % ggml_blck_size
 
 - id: driver-library-mismatch
@@ -504,17 +727,14 @@
   example: "Failed to initialize NVML: Driver/library version mismatch"
   signs:
     - unsupported display driver / cuda driver combination
-    - forward compatibility was attempted on non supported hw
     - 'nvrm: api mismatch'
-    - cuda_?error_?(system_?driver_?mismatch|compat_?not_?supported)
-    - (cuda|cuinit).*(failure|error|err|code)[:= ]+80[34]\b
     - (nvml_error_lib_rm_version_mismatch|nvmlerror_librmversionmismatch|rm has detected an nvml/rm version mismatch)
     - nvml.*(failure|error|err|code)[:= (]+18\b
     - kernel version \S+ does not match dso version
-    - 'error 80[34]:'
     - driver( ?/ ?| and )library version mismatch
-  hints:
-    - nvidia-persistenced/socket.*no such file
+    - cuda_?error_?system_?driver_?mismatch
+    - (cuda|cuinit).*(failure|error|err|code)[:= ]+803\b
+    - 'error 803:'
 
 - id: fabric-manager
   effect: fallback
@@ -548,30 +768,41 @@
   example: "nvml error: driver not loaded"
   signs:
     - 'nvml.*driver not loaded'
-    - couldn't communicate with the nvidia driver
-    - wsl environment detected but no adapters were found
+    - line: couldn't communicate with the nvidia driver
+      or: [gpu-lost, gpu-hidden]
+    - line: wsl environment detected but no adapters were found
+      or: [driver-too-old]
     - module nvidia not found
-    - 'nvidia-container-cli: initialization error: driver (rpc )?error: failed to process request'
+    - line: 'nvidia-container-cli: initialization error: driver (rpc )?error: failed to process request'
+      or: [toolkit-broken, gpu-lost]
     - (nvml_error_driver_not_loaded|nvmlerror_drivernotloaded|nvidia driver is not loaded)
     - nvml.*(failure|error|err|code)[:= (]+9\b
     - (could not insert 'nvidia|found no nvidia driver|failed to load the nvidia kernel module)
-    - nvidia-smi has failed because
-    - 'driver (rpc )?error: timed out'
+    - line: nvidia-smi has failed because
+      or: [gpu-lost, gpu-hidden]
+    - line: 'driver (rpc )?error: timed out'
+      or: [gpu-lost]
+    - line: found no nvidia driver
+      or: [toolkit-missing]
+    - '(requires use of the nvidia open kernel modules|nvrm: .*(probe routine was not called|is not supported by (the|this)|already bound to nouveau))'
+    - (no driver store paths found|failed to initialize dxcore)
+  hints:
+    - (key was rejected by service|bad return status for module build|failed to load kernel module)
 
 - id: driver-too-old
   effect: fallback
   summary: The driver is older than this build's CUDA needs.
   fix: >-
     Upgrade the driver, or run `llamadeploy build`, which takes the oldest CUDA that knows the GPU.
-    A container that was given no GPU says "insufficient" too; `llamadeploy doctor` tells which.
   fix_on:
     wsl2: Update the driver in Windows, not in Linux, and run `wsl --shutdown`.
     lxc: Upgrade the driver on the LXC's host and then here, or run `llamadeploy build` for an older CUDA.
     jetson: 'The driver comes with L4T. Use `runtime: nvidia`, and a build for this JetPack from `llamadeploy build`.'
-  example: CUDA driver version is insufficient for CUDA runtime version
+  example: the provided PTX was compiled with an unsupported toolchain
   signs:
     - 'unsatisfied condition: (cuda|driver)'
-    - cuda driver version is insufficient
+    - line: cuda driver version is insufficient
+      or: [toolkit-missing, driver-missing]
     - ptx was compiled with an unsupported toolchain
     - cuda_?error_?(insufficient_?driver|unsupported_?ptx_?version)
     - api call is not supported in the installed cuda driver
@@ -580,8 +811,17 @@
     - 'libcuda\.so\S* undefined symbol: cu'
     - cuda error (35|36|222)\b
     - driver (version )?(\S+ )?(is )?too old
-    - please (update|upgrade) your (nvidia |gpu )?driver
+    - line: please (update|upgrade) your (nvidia |gpu )?driver
+      or: []
     - driver on your system is too old
+    - line: (forward compatibility was attempted|compat_?not_?supported_?on_?device|error 804:)
+      or: [driver-library-mismatch]
+    - line: (cuda|cuinit).*(failure|error|err|code)[:= ]+804\b
+      or: [driver-library-mismatch]
+    - line: (insufficient_?driver|cuda error 35\b)
+      or: [toolkit-missing, driver-missing]
+    - line: (device kernel image is invalid|cuda_?error_?invalid_?(kernel_?)?image)
+      or: [arch-mismatch]
   hints:
     - (cudart|cuinit|cudagetdevicecount|cudasetdevice).*(failure|error|err|code|returned)[:= (]+35\b
 
@@ -600,28 +840,41 @@
   signs:
     - could not select device driver
     - unknown (or invalid )?runtime (name:|specified) nvidia
-    - unresolvable cdi devices
-    - failed to discover gpu vendor from cdi
+    - line: unresolvable cdi devices
+      or: [cdi-stale]
+    - line: failed to discover gpu vendor from cdi
+      or: [cdi-stale, driver-missing]
     - 'lib(cuda|nvidia-ml|nvrm\w*|nvdla\w*)\.so[.1]*: ?cannot open shared object'
-    - nvidia-container-cli.*cannot open shared object
+    - line: nvidia-container-cli.*cannot open shared object
+      or: [driver-missing, toolkit-broken]
     - nvidia-container-(runtime|cli|toolkit).*(executable file not found|fork/exec)
     - 'fork/exec \S*nvidia-container\S* no such file'
-    - the nvidia driver was not detected
+    - line: the nvidia driver was not detected
+      or: [driver-missing]
     - no runtime for \S*nvidia\S* is configured
     - runtime ?(class|handler)? \S*nvidia\S* not found
     - (unknown|invalid) runtime.*nvidia
-    - (could not|couldn't|failed to|unable to) (load|find) (the )?(nvml (shared )?library|libnvidia-ml)
-    - (nvml shared library not found|error_library_not_found|nvmlerror_librarynotfound)
+    - line: (could not|couldn't|failed to|unable to) (load|find) (the )?(nvml (shared )?library|libnvidia-ml)
+      or: [driver-missing]
+    - line: (nvml shared library not found|error_library_not_found|nvmlerror_librarynotfound)
+      or: [driver-missing]
     - couldn't find binary nvidia-container
     - stat nvidia\.com/gpu=\S+ no such file
-    - (no known gpu vendor found|could not find any cdi|cdi device injection failed)
+    - line: (no known gpu vendor found|could not find any cdi|cdi device injection failed)
+      or: [cdi-stale, driver-missing]
     - 'exec: \S*nvidia-smi\S* executable file not found'
     - 'lib(cuda|nvidia-ml)\.so\.1( => not found|: no such file|, needed by)'
-    - nvcuda\.dll.*(not found|missing)
+    - line: nvcuda\.dll.*(not found|missing)
+      or: [driver-missing]
     - nvidia-container-[\w-]+[\\'":]* (no such file|(command )?not found)
-    - 'load library failed: lib(nvidia|cuda)'
+    - line: 'load library failed: lib(nvidia|cuda)'
+      or: [driver-missing]
+    - line: 'lib(cuda|nvidia-ml)\.so[.1]*(: ?cannot open| => not found|: no such file)'
+      or: [driver-missing]
   hints:
     - insufficient nvidia\.com/gpu
+    - line: nvidia-smi:? (command )?not found
+      or: [driver-missing]
 
 - id: gpu-permission
   effect: fallback
@@ -638,37 +891,103 @@
     - /dev/nvidia.*permission denied
     - (nvml_error_no_permission|nvmlerror_nopermission|gpu access blocked by the operating system)
     - nvml.*(failure|error|err|code)[:= (]+4\b
+    - line: gpu access blocked by the operating system
+      or: [toolkit-missing]
+  hints:
+    - line: (nvrmmeminit\w* failed|nvrmgpulibopen failed)
+      or: [toolkit-missing]
+
+- id: seccomp
+  effect: fallback
+  summary: A sandbox blocks a system call that CUDA or the server needs.
+  fix: >-
+    Use Docker's default seccomp profile, on a current engine. In a systemd unit, loosen
+    SystemCallFilter, RestrictAddressFamilies and MemoryDenyWriteExecute.
+  example: "CUDA error 304: OS call failed or operation not supported on this OS"
+  signs:
+    - line: (os call failed or operation not supported|cuda_?error_?operating_?system)
+      or: [gpu-permission, driver-library-mismatch]
+    - line: (cuda|cuinit).*(failure|error|err|code)[:= ]+304\b
+      or: [gpu-permission, driver-library-mismatch]
+    - (bad system call|status=31/sys)
+    - (thread creation failed|pthread_create failed).*operation not permitted
+
+- id: gpu-hardware
+  summary: The GPU reports a fault in its memory, its links or its power.
+  fix: >-
+    Reboot, and read `nvidia-smi -q -d ECC,ROW_REMAPPER`. Undo any overclock, and check the card's
+    power and seating. If the fault returns, the card needs service.
+  example: "CUDA error: uncorrectable ECC error encountered"
+  signs:
+    - (uncorrectable (ecc|nvlink) error|ecc_?uncorrectable|nvlink_?uncorrectable)
+    - 'xid.*: (48|63|64|74|92|94|95|140),'
+    - (insufficient external power|error_insufficient_power|corrupted.inforom|inforom is corrupted)
+    - line: 'xid.*: (32|61|62|69|80),'
+      or: [gpu-lost]
+    - line: invalid access of peer gpu memory over nvlink
+      or: [kernel-fault]
+
+- id: gpu-busy
+  effect: fallback
+  summary: The GPU takes no new process, as in exclusive mode or behind an MPS server that has failed.
+  fix: >-
+    Stop what `nvidia-smi` shows on it, or run `sudo nvidia-smi -c DEFAULT`. Under MPS, restart its
+    control daemon. A vGPU needs its licence.
+  example: CUDA-capable device(s) is/are busy or unavailable
+  signs:
+    - line: (busy or unavailable|cuda_?error_?devices?_?unavailable)
+      or: [gpu-lost, vram-oom]
+    - exclusive-thread device already in use
+    - (mps client (failed|has been terminated)|mps server is not ready|between the mps server and|create mps client have been)
+    - doesn't have valid grid license
 
 - id: gpu-lost
   effect: fallback
   summary: The GPU has gone away, as it can after `systemctl daemon-reload` or a suspend.
   fix: >-
     Recreate the server with `llamadeploy down` and `up`. If the host has lost the GPU too, reload
-    nvidia_uvm or reboot. If CUDA never worked here, `llamadeploy doctor` checks the driver.
+    nvidia_uvm or reboot. One that fell off the bus (Xid 79) needs its power, riser and cooling
+    checked. If CUDA never worked here, `llamadeploy doctor` checks the driver.
   fix_on:
     lxc: On the LXC's host, run `nvidia-modprobe -u -c0`, check that /dev/nvidia-uvm is passed in, and restart the LXC.
     wsl2: Run `wsl --shutdown` in Windows, and start the server again.
     jetson: Recreate the server with `llamadeploy down` and `up`. If it stays, reboot.
   example: "Failed to initialize NVML: Unknown Error"
   signs:
-    - 'nvml( error)?: unknown error'
-    - 'failed to initialize cuda: (unknown|initialization) error'
-    - (cuda|cuinit).*(failure|error|err|code)[:= ]+999\b
-    - cuda unknown error
-    - fallen off the bus
+    - line: 'nvml( error)?: unknown error'
+      or: [gpu-permission]
+    - line: 'failed to initialize cuda: (unknown|initialization) error'
+      or: [driver-missing, gpu-permission, driver-library-mismatch]
+    - line: (cuda|cuinit).*(failure|error|err|code)[:= ]+999\b
+      or: [driver-missing, gpu-permission]
+    - line: cuda unknown error
+      or: [driver-missing, gpu-permission]
+    - line: fallen off the bus
+      or: [gpu-hardware]
     - gpu is lost
-    - unable to determine the device handle for gpu
-    - (nvml_error_(unknown|gpu_is_lost|reset_required)|nvmlerror_(unknown|gpuislost))
-    - nvml.*(failure|error|err|code)[:= (]+(15|999)\b
-    - (cuinit|cudagetdevicecount).*(unknown error|error_unknown)
-    - 'xid.*: (79|119|120|154),'
+    - line: unable to determine the device handle for gpu
+      or: [gpu-hardware]
+    - line: (nvml_error_(unknown|gpu_is_lost|reset_required)|nvmlerror_(unknown|gpuislost))
+      or: [gpu-permission]
+    - line: nvml.*(failure|error|err|code)[:= (]+(15|999)\b
+      or: [gpu-permission]
+    - line: (cuinit|cudagetdevicecount).*(unknown error|error_unknown)
+      or: [driver-missing, gpu-permission]
+    - line: 'xid.*: (79|119|120|154),'
+      or: [gpu-hardware]
     - (gpu requires reset|rminitadapter failed)
+    - line: rminitadapter failed
+      or: [driver-missing, gpu-hardware]
+    - (gpu requires restart|timeout (after \S+ of )?waiting for rpc (response )?from gpu)
   hints:
     - 'cuda error: unknown error'
     - (cudart|cuinit|cuda driver library).*(failure|error|err|code)[:= (]+3\b
     - cuda_?error_?unknown
     - can't initialize nvml
-    - is/are busy or unavailable
+    - line: '(nvidia.uvm.*(no such|input/output error|failed)|cuda error: initialization error)'
+      or: [driver-missing]
+    - line: (nv_err_gpu_in_fullchip_reset|nv_err_gpu_is_lost|rpcsendmessage failed)
+      or: [gpu-hardware]
 
 - id: gpu-hidden
   effect: fallback
@@ -680,15 +999,27 @@
     lxc: 'On the LXC''s host, add each /dev/nvidia* node: `pct set ID --dev0 /dev/nvidia0`.'
   example: no CUDA-capable device is detected
   signs:
-    - no cuda-capable device is detected
+    - line: no cuda-capable device is detected
+      or: [gpu-lost, driver-missing, toolkit-missing]
     - 'nvidia-container-cli: device error.*unknown device'
-    - cuda_?error_?no_?device
-    - no cuda gpus are available
-    - cuda.*invalid device ordinal
-    - error gathering device information.*/dev/nvidia
+    - line: cuda_?error_?no_?device
+      or: [gpu-lost, driver-missing, toolkit-missing]
+    - line: no cuda gpus are available
+      or: [gpu-lost, driver-missing, toolkit-missing]
+    - line: cuda.*invalid device ordinal
+      or: [llama-bug]
+    - line: error gathering device information.*/dev/nvidia
+      or: [driver-missing]
+    - line: (failed to get device handle from (uuid|index)|identifier is not a valid uuid or index)
+      or: [cdi-stale]
+    - line: 'invalid device: cuda[1-9]'
+      or: [cpu-only-build, bad-flag]
   hints:
     - (cudart|cuinit|cuda driver library).*(failure|error|err|code)[:= (]+100\b
-    - no devices were found
+    - line: no devices were found
+      or: [driver-missing, gpu-lost]
+    - line: (/dev/nvidia\S* (does not exist|no such file)|no nvidia (gpu|device)s? (device )?(is present|detected|found))
+      or: [driver-missing, toolkit-missing]
 
 - id: cuda-stub
   effect: fallback
@@ -713,6 +1044,35 @@
   signs:
     - cumemaddressreserve\(&pool_addr
 
+- id: toolkit-broken
+  summary: NVIDIA's container toolkit is installed, but fails as it sets up the container.
+  fix: >-
+    Upgrade all of its packages to one version, and check /etc/nvidia-container-runtime/config.toml;
+    `ldconfig` there must name the host's real one. After an upgrade of the driver, restart Docker.
+    `nvidia-container-cli -k -d /dev/tty info` says more.
+  example: "nvidia-container-cli: ldcache error: process /sbin/ldconfig failed with error code: 1"
+  signs:
+    - 'nvidia-container-cli: ldcache error'
+    - (error updating ldcache|unsupported capabilities found in|unknown driver capability)
+    - (couldn't open required configuration file|no runtime binary found from candidate list)
+    - cannot set mig_(config|monitor)_devices in non privileged
+  hints:
+    - line: 'nvidia-container-cli: \w+ error'
+      or: [driver-missing]
+    - line: (failed to create nvidia container runtime|error modifying oci spec|nvidia-container-runtime did not terminate successfully)
+      or: [driver-missing]
+    - error running (createcontainer|prestart) hook
+    - line: error (executing|running) hook.*nvidia-(ctk|cdi-hook|container)
+      or: [cdi-stale]
+
+- id: pinned-memory
+  summary: CUDA could not pin the host's memory, of which WSL2 and Windows allow little.
+  fix: Set GGML_CUDA_NO_PINNED=1 in the profile's `env`, or keep less of the model on the CPU.
+  example: cudaMallocHost((void **) &ptr, size)
+  signs:
+    - line: \b(cudamallochost|cudahostalloc|cudahostregister)\(
+      or: [host-oom]
+
 - id: vram-oom
   effect: retried
   summary: The GPU's memory ran out.
@@ -728,27 +1088,50 @@
   example: "cudaMalloc failed: out of memory"
   signs:
     - 'cudamalloc\w* failed: out of memory'
-    - 'cuda error: out of memory'
-    - 'cuda error \d.*: out of memory'
-    - cuda out of memory
-    - cuda_?error_?(out_?of_?memory|memory_?allocation)
+    - line: 'cuda error: out of memory'
+      or: [pinned-memory, cuda-address-space]
+    - line: 'cuda error \d.*: out of memory'
+      or: [pinned-memory, cuda-address-space]
+    - line: cuda out of memory
+      or: [pinned-memory, cuda-address-space]
+    - line: cuda_?error_?(out_?of_?memory|memory_?allocation)
+      or: [pinned-memory, cuda-address-space]
     - nvmapmemalloc.*error 12
-    - cublas_status_(alloc_failed|not_initialized)
-    - 'cuda error: the (resource allocation failed|library was not initialized)'
-    - (failed|unable) to allocate cuda\d+ buffer
+    - line: cublas_status_(alloc_failed|not_initialized)
+      or: [cuda-runtime-mixed, arch-mismatch]
+    - line: 'cuda error: the (resource allocation failed|library was not initialized)'
+      or: [cuda-runtime-mixed, arch-mismatch]
     - erroroutofdevicememory
     - (failed|unable) to allocate (metal|vulkan\d|rocm\d) buffer
-    - (cuda|cumem|hip|rocm|gpu|vram)(?!_host|mallochost).*(error|fail).*out of memory
     - allocating \S+ mi?b on device.*out of memory
     - out of (gpu|device|video) memory
-    - (not enough|insufficient) (free )?(vram|(gpu|device|video) memory)
+    - line: (not enough|insufficient) (free )?(vram|(gpu|device|video) memory)
+      or: [host-oom]
     - (device memory allocation of size \d+ failed|error_out_of_device_memory|commandbuffercallbackerroroutofmemory)
-    - (failed|unable) to allocate (cuda|sycl|mtl)\d*(_split)? buffer
+    - line: (failed|unable) to allocate (cuda|sycl|mtl)\d*(_split)? buffer
+      or: [host-oom]
     - (cudamalloc failed|nvmapmemhandlealloc.*error)
-    - nv_err_no_memory
+    - line: nv_err_no_memory
+      or: [host-oom]
+    - line: (failed to initialize cuda|cudagetdevicecount|cuinit).*out of memory
+      or: [cuda-address-space, gpu-lost]
+    - line: 'cudamalloc failed(?!: out of memory)'
+      or: [gpu-lost, gpu-busy]
+    - cumemcreate.*out of memory
   hints:
     - (memory layout cannot be allocated|unable to allocate backend buffer)
     - failed to allocate (compute (\w+ )?buffers|buffer for (kv|rs) cache|graph(?!, reserving)|backend buffer)
+    - line: (compute buffer allocation failed|failed to reserve (graph buffers|initial output buffer))
+      or: [host-oom]
+    - line: cumem(create|setaccess|map)\(
+      or: [gpu-lost]
+    - failed to fit params to free device memory
+    - line: (failed to allocate (the )?(kv cache|context buffers)|llama_kv_cache_init\(\) failed|unable to load full model on gpu|model is too large for)
+      or: [host-oom]
+    - line: 'cuda error: device not ready'
+      or: [gpu-lost]
+    - line: (cuda|cumem|hip|rocm|gpu|vram)(?!_host|mallochost).*(error|fail).*out of memory
+      or: [host-oom]
 
 - id: arch-mismatch
   summary: The build holds no code that this GPU can run.
@@ -760,26 +1143,33 @@
   example: no kernel image is available for execution on the device
   signs:
     - no kernel image is available
-    - has no device code compatible with cuda arch
-    - 'cuda error: (invalid device function|named symbol not found|device kernel image is invalid)'
+    - line: has no device code compatible with cuda arch
+      or: [flash-attention]
     - requires an architectural feature absent
     - cublas_status_arch_mismatch
     - cuda_?error_?no_?(kernel_?image|binary)
     - ggml was not compiled with any cuda arch
-    - unsupported gpu architecture
+    - line: unsupported gpu architecture
+      or: [build-failed]
     # With memory and the driver ruled out above, cuBLAS fails to start on a GPU it doesn't know.
-    - cublascreate_v2\(
+    - line: cublascreate_v2\(
+      or: [cuda-runtime-mixed, vram-oom]
     - (sm_\d+|cuda capability \S+) is not compatible with
-    - cuda error \d+.*(invalid device function|named symbol not found)
-    - (ptx jit compilation (failed|was disabled)|ptx jit compiler library not found|device kernel image is invalid)
-    - cuda_?error_?invalid_?(ptx|device_?function|kernel_?image)
-    - cuda error (98|209)\b
     - (gpu is too old|compute capability \S+ is (too old|not supported|unsupported))
-    - value 'sm_\w+' is not defined
+    - line: value 'sm_\w+' is not defined
+      or: [build-failed]
+    - cuda error 209\b
+    - line: (invalid device function|named symbol not found|invalid_?device_?function|cuda error 98\b)
+      or: [cuda-runtime-mixed, driver-too-old]
+    - line: (ptx jit compilation (failed|was disabled)|ptx jit compiler library not found|cuda_?error_?invalid_?ptx)
+      or: [driver-too-old, toolkit-missing]
   hints:
-    - 'cuda error: an internal operation failed'
-    - cublas_status_not_supported
-    - 'cuda error: the requested functionality is not supported'
+    - line: 'cuda error: an internal operation failed'
+      or: [cuda-runtime-mixed, llama-bug]
+    - line: cublas_status_not_supported
+      or: [cuda-runtime-mixed, llama-bug]
+    - line: 'cuda error: the requested functionality is not supported'
+      or: [cuda-runtime-mixed, llama-bug]
 
 - id: host-oom
   summary: The machine's RAM ran out.
@@ -796,17 +1186,24 @@
     - 'out of memory: kill(ed)? process'
     - (invoked|killed by the) oom.killer
     - result 'oom-kill'
-    - std::bad_alloc
+    - line: std::bad_alloc
+      or: [model-corrupt, llama-bug]
     - ggml_aligned_malloc.*insufficient memory
     - ggml_backend_cpu_buffer_type_alloc_buffer.*failed to allocate
     - (failed|unable) to allocate (cpu\w*|cuda_host) buffer
-    - 'mmap failed: (cannot allocate|out of) memory'
+    - line: 'mmap failed: (cannot allocate|out of) memory'
+      or: [model-unreadable]
     - model requires more system memory
     - '(memory cgroup out of memory|oom-kill:constraint|oom_kill event|systemd-oomd killed|low on resource: memory)'
     - (failed to|cannot|can't|unable to) allocate (\S+ )?(host|system) memory
     - '(runtime: out of memory|defaultcpuallocator.*(allocate|not enough) memory|paging file is too small)'
-    - ggml_assert.*mem_buffer != null
-    - (not enough|insufficient) (system memory|ram)\b
+    - line: ggml_assert.*mem_buffer != null
+      or: [llama-bug]
+    - line: (not enough|insufficient) (system memory|ram)\b
+      or: [vram-oom]
+    - '(ggml_[mc]alloc: failed to allocate|failed to allocate memory for prompt cache state)'
+    - line: (failed|unable) to allocate cuda_host buffer
+      or: [pinned-memory]
   # SIGKILL has other senders.
   hints:
     - exit(ed with|ed)? ?(code|status)?[":= (]+137\b
@@ -818,6 +1215,117 @@
     - (error|failed)(?!.*(mlock|buffer \(after)).*cannot allocate memory
     - \d+ killed +\S
     - memoryerror$
+
+- id: process-limit
+  summary: The server ran out of threads or open files.
+  fix: Raise `ulimit -u` and `ulimit -n`, the container's pids limit, or the unit's TasksMax and LimitNOFILE.
+  example: "libgomp: Thread creation failed: Resource temporarily unavailable"
+  signs:
+    - too many open files
+    - line: (thread creation failed|pthread_create|what\(\)).*resource temporarily unavailable
+      or: [host-oom]
+
+- id: nccl
+  summary: NCCL, which joins the GPUs for a tensor split, fails.
+  fix: >-
+    Use the layer split, or a build with -DGGML_CUDA_NCCL=OFF. NCCL_DEBUG=INFO says why it fails;
+    a container's small /dev/shm and an NCCL for another CUDA are common reasons.
+  example: ncclCommInitAll(info.comms, info.device_count, dev_ids)
+  signs:
+    - line: \bnccl(comminit\w+|allreduce|groupend)\(
+      or: [cuda-runtime-mixed, vram-oom]
+    - line: (nccl error|nccl(comminit\w+|getuniqueid) failed|run with nccl_debug=|nccl(system|unhandledcuda|internal)error)
+      or: [cuda-runtime-mixed, vram-oom]
+  hints:
+    - nccl warn
+
+- id: rpc-failed
+  summary: An RPC server can't be reached, has died, or is of another llama.cpp version.
+  fix: Run the same build on every machine, check each address given to --rpc, and read that server's log.
+  example: Remote RPC server crashed or returned malformed response
+  signs:
+    - remote rpc server crashed
+    - (rpc server version mismatch|rpc handshake failed|rpc hello exchange|expected hello command|hello request size mismatch)
+    - 'ggml-rpc\.cpp:\d+: failed to connect'
+  hints:
+    - line: 'ggml-rpc\.cpp:\d+:'
+      or: [llama-bug]
+
+- id: gpu-timeout
+  summary: A CUDA kernel ran for so long that the driver ended it.
+  fix: Lower `ubatch`, and use a GPU that drives no display. If it stays, try another driver and llama.cpp build.
+  example: "CUDA error: the launch timed out and was terminated"
+  signs:
+    - line: (the launch timed out and was terminated|cuda_?error_?launch_?timeout)
+      or: [kernel-fault, gpu-hardware]
+    - line: 'xid.*: (8|109),'
+      or: [kernel-fault, gpu-hardware]
+
+- id: flash-attention
+  summary: The flash attention kernel fails for this model, cache type or GPU.
+  fix: 'Set `flash_attention: off`, with an f16 cache, or move to a newer build (--llama-ref).'
+  example: "ggml/src/ggml-cuda/fattn.cu:110: fatal error"
+  signs:
+    - line: 'fattn[\w-]*\.cuh?:\d+: (fatal error|ggml_assert|unsupported|flash)'
+      or: [kv-cache-type, arch-mismatch]
+    - line: (flash_attn_ext failed|in function (launch_fattn|ggml_cuda_flash_attn))
+      or: [kernel-fault, vram-oom]
+
+- id: kernel-fault
+  summary: A CUDA kernel faulted, which is most often a bug in this build of llama.cpp.
+  fix: >-
+    Try another build (--llama-ref). Meanwhile turn off the draft, the GPU split or flash attention,
+    or lower `ubatch`. If other CUDA programs fault too, suspect the card or its overclock.
+  example: "CUDA error: an illegal memory access was encountered"
+  signs:
+    - line: (an illegal memory access was|misaligned address|device-side assert triggered|cuda_?error_?illegal_?address)
+      or: [gpu-hardware]
+    - line: (unspecified launch failure|hardware stack error|invalid program counter|cuda_?error_?launch_?fail)
+      or: [gpu-hardware, gpu-lost]
+    - line: an illegal instruction was encountered
+      or: [arch-mismatch, gpu-hardware]
+    - line: (invalid configuration argument|too many resources requested for launch|too many blocks in cooperative launch)
+      or: [cuda-runtime-mixed]
+    - line: (when stream is capturing|due to a previous error during capture|graph update was not performed)
+      or: []
+    - line: 'xid.*: (13|31|43),'
+      or: [gpu-hardware]
+  hints:
+    - line: (cublas_status_(execution_failed|internal_error|invalid_value)|the function failed to launch on the gpu|an unsupported value or parameter was passed)
+      or: [cuda-runtime-mixed, vram-oom]
+
+- id: cuda-runtime-mixed
+  summary: The server was compiled with one CUDA version, and runs with another's libraries.
+  fix: >-
+    See which libcudart and libcublas `ldd` finds for it, and take the others off LD_LIBRARY_PATH;
+    or build again with one toolkit, as `llamadeploy build` does.
+  example: "ggml_cuda_compute_forward: SOFT_MAX failed"
+  signs:
+    # Each is the first to use the GPU's shared memory size, which another runtime misreads.
+    - line: (soft_max failed|mmq_x_best=0)
+      or: [kernel-fault]
+    - libcu(dart|blas\w*)\.so\.\d+, needed by .* may conflict with
+    - cuda compiler and cuda toolkit headers are incompatible
+  hints:
+    - line: cudafuncsetattribute\(
+      or: [arch-mismatch, kernel-fault]
+
+- id: grammar
+  summary: A request's JSON schema, tools or grammar can't be made into a grammar, or the answer broke it.
+  fix: >-
+    Simplify the schema: patterns, `$ref` and large length limits are the usual trouble. Otherwise
+    try a newer build (--llama-ref).
+  example: "llama_grammar_init_impl: failed to parse grammar"
+  signs:
+    - (failed to parse|error parsing|unsupported|invalid) grammar
+    - (json schema conversion failed|unrecognized schema|error resolving ref|pattern must start with)
+    - (error initializing grammar sampler|grammar does not contain a|undefined rule identifier|no triggers set for lazy grammar)
+    - (grammar recursion depth limit|json schema is nested more than|repetitions? exceeds sane defaults)
+    - cannot (specify grammar with tools|use both json_schema and grammar|use custom grammar constraints)
+    - line: unexpected empty grammar stack
+      or: [llama-bug]
+  hints:
+    - failed to initialize samplers
 
 - id: chat-template
   effect: retried
@@ -832,7 +1340,8 @@
     - the supplied chat template is not supported
     - this custom template is not supported
     - failed to (apply|parse|initialize) (the )?(chat )?template
-    - unable to generate parser for this template
+    - line: unable to generate parser for this template
+      or: [grammar]
     - (error|exception|what\(\))(?!.*raise_exception).*roles must alternate
     - while executing \w+ at line \d+, column
     - (error|exception|what\(\)).* at row \d+, column \d+
@@ -851,6 +1360,7 @@
     - unexpected role \S+ after role
   hints:
     - chat template that comes with this model is not yet supported
+    - (failed to (detect|infer|generate) .*(template|tool call example)|unknown (chat )?template|unknown (filter|test|method).*(jinja|template))
 
 - id: mmproj-missing
   summary: An image or a sound was sent, but no projector is loaded.
@@ -861,8 +1371,10 @@
     - model does not support multimodal requests
     - missing data required for image input
     - (video input is not supported|may need to provide the mmproj|no mmproj model loaded)
-    - (model|server) does not support (image|vision|audio input|multimodal)
-    - (requires --mmproj|without an mmproj|multimodal (is )?not (supported|enabled))
+    - line: (model|server) does not support (image|vision|audio input|multimodal)
+      or: [mmproj-mismatch]
+    - line: (requires --mmproj|without an mmproj|multimodal (is )?not (supported|enabled))
+      or: [model-unsupported]
     - (missing|no) (--)?mmproj (file|argument|provided|specified)
 
 - id: context-overflow
@@ -881,8 +1393,10 @@
     - (exceeds?|exceeded|exceeding|(larger|longer|greater) than) (the |its |this )?(model.?s? )?(max(imum)? |available |configured )?context (length|size|window|limit)
     - (context_length_exceeded|contextwindowexceeded|contextoverflow|maximum context length is)
     - context (length|size|window|limit) (was |is )?exceeded
-    - (prompt|input) (is )?too (long|big|large)(?! to process)
-    - (nokvslot|could not find a kv slot|does not fit in the slot context)
+    - line: (prompt|input) (is )?too (long|big|large)(?! to process)
+      or: [batch-overflow]
+    - line: (nokvslot|could not find a kv slot|does not fit in the slot context)
+      or: [llama-bug]
     - '(initial prompt is greater than|when context the overflows|n_keep: \d+ ?>= n_ctx)'
   hints:
     - (truncating input prompt|input truncated|context full and context shift is disabled)
@@ -890,6 +1404,8 @@
     - failed to find free space in the kv cache(?!, retrying.*n_batch = (?![01]\b))
     - tokenize.*too many tokens
     - max_tokens must be at least 1, got -
+    - failed to find (a memory slot|kv cache slot) for (u?batch)
+    - does not support k-shift
 
 - id: batch-overflow
   summary: The input does not fit one batch, as an embedding's must.
@@ -899,6 +1415,70 @@
     - increase the physical batch size
     - non-causal attention requires n_ubatch
     - (encoder requires n_ubatch|> n_ubatch = \d+, increase|n_tokens_all <= cparams\.n_batch)
+    - line: n_tokens_all <= cparams\.n_batch
+      or: [llama-bug]
+
+- id: output-unparsed
+  summary: The server could not parse the model's answer or tool call.
+  fix: >-
+    Raise `max_tokens` if the answer was cut off. Otherwise try a newer build (--llama-ref), the
+    model's own chat template, or a larger quant.
+  example: The model produced output that does not match the expected peg-native format
+  signs:
+    - line: (output that does not match the expected \S+ format|failed to parse input at pos|unparsed peg-\w+ output)
+      or: [chat-template, gibberish-output]
+    - line: failed to parse tool call arguments as json
+      or: [bad-request]
+    - line: "(invalid diff: |tool call mismatch)"
+      or: [llama-bug]
+
+- id: media-invalid
+  summary: The server could not fetch or decode a request's image or sound.
+  fix: Send a JPEG, PNG, WAV or MP3 as a base64 data URL. A file URL needs --media-path.
+  example: Failed to load image or audio file
+  signs:
+    - line: failed to (load image or audio file|download image|decode (image bytes|webp buffer|buffer as either))
+      or: [mmproj-mismatch]
+    - (invalid ur[il] (format|value)|ur[il] must be base64 encoded|file:// urls are not allowed)
+
+- id: slot-file
+  summary: A saved slot does not suit this model, cache type or context.
+  fix: Restore it with the settings and build that saved it, or delete it.
+  example: "Unable to restore slot: invalid slot save file"
+  signs:
+    - (invalid slot save file|invalid tokens in slot save file|error loading sequence state file)
+    - mismatched (key|value|layer) (type|row size|count)
+
+- id: endpoint-off
+  summary: The server was not started for this kind of request.
+  fix: Start it with the option that the line names. For embeddings or reranking, set the profile's `use`.
+  example: This server does not support embeddings. Start it with `--embeddings`
+  signs:
+    - this server does not support .*start it with
+    - pooling type 'none' is not oai compatible
+    - infill is not supported by this model
+
+- id: api-key
+  summary: The request had no API key, or a wrong one.
+  fix: 'Send one of the server''s keys as `Authorization: Bearer KEY`.'
+  example: '{"error":{"message":"Invalid API Key","type":"authentication_error","code":401}}'
+  hints:
+    - invalid api key
+
+- id: bad-request
+  summary: The client sent a request that this llama-server does not take.
+  fix: Change or drop the field that the line names. A newer build (--llama-ref) may take it.
+  example: "Unsupported param: best_of"
+  hints:
+    - (unsupported param|unsupported content(\[\]\.| part )type|unsupported tool (call )?type|invalid tool_choice)
+    - ('(messages|input)' is required|expected '(messages|content|tools)' to be|must contain (either )?'content'|missing 'role' in message)
+    - (failed to parse (messages|tools)|missing tool (call )?(type|name|function)|cannot determine type of 'item'|output of tool call (should be|missing))
+    - ('type' (of tool )?must be|does not support 'previous_response_id'|response_format type must be|logprobs is not supported with)
+    - (prompt contains invalid tokens|model name is missing from the request|input content cannot be empty|only one completion choice)
+    - line: json\.exception\.(type_error|parse_error|out_of_range)
+      or: [output-unparsed]
+    - invalid_request_error
+    - '("message": ?"file not found"|(post|get) +"?/\S+ [\d.]+ 404\b)'
 
 - id: gibberish-output
   summary: The server answers with garbage.
@@ -921,19 +1501,23 @@
     - \xe2\x96\x85(\xe2\x96\x85){15}
     - \x3f\x3f\x3f{30}  # ???
     - \x40\x40\x40{14}  # @@@
+    - line: '(unsupported value: nan|found nans?\b|nan (in|logits)|assertion.*isnan)'
+      or: [llama-bug]
 
 # Above the next, since a build that tried to start CUDA has a CUDA backend.
-
 - id: cpu-fallback
   effect: fallback
   summary: The model runs on the CPU, though a GPU was expected.
   fix: Run `llamadeploy doctor`, and check `gpu_layers` and the GPU's free memory.
   example: "failed to initialize CUDA: operation not supported"
   signs:
-    - 'failed to initialize cuda:'
+    - line: 'failed to initialize cuda:'
+      or: [gpu-lost, gpu-permission]
   hints:
     - inference compute.*library=cpu
     - no compatible gpus were discovered
+    - offloaded 0/\d+ layers to gpu
+    - (no gpu detected|offloading 0 repeating layers|falling back to cpu)
 
 - id: cpu-only-build
   effect: fallback
@@ -941,14 +1525,72 @@
   fix: Use a CUDA image or binary; `llamadeploy build` makes one for this GPU.
   example: "warning: no usable GPU found, --gpu-layers option will be ignored"
   signs:
-    - no usable gpu found
+    - line: no usable gpu found
+      or: [toolkit-missing, image-broken]
     - not compiled with (gpu offload|cuda) support
     - compiled without (support for gpu|gpu support|cuda)
-    - 'invalid device: cuda\d'
     - (not (built|compiled) with|built without) (cuda|gpu|cublas)
+    - line: 'invalid device: cuda0'
+      or: [toolkit-missing, gpu-hidden]
+    - line: '(invalid value for main_gpu.*devices: 0|split_mode_tensor needs >= 1 devices)'
+      or: [toolkit-missing, gpu-hidden]
+    - line: one possible reason is that llama.cpp was compiled without
+      or: [toolkit-missing, image-broken]
   hints:
     - compiled without (cublas|llama_cu)
     - llama_supports_gpu_offload.*false
+
+- id: build-tools-missing
+  summary: The build lacks a compiler, CMake, git, the CUDA toolkit or a library's headers.
+  fix: Install what the line names, or run `llamadeploy build` with Docker, which brings them all.
+  example: No CMAKE_CUDA_COMPILER could be found
+  hints:
+    - (no cmake_\w+_compiler could be found|cmake_\w+_compiler not set|no cuda toolset found)
+    - (cuda toolkit not found|could not find (nvcc|curl|openssl|cudatoolkit)|failed to find nvcc)
+    - \b(nvcc|cmake|gcc|g\+\+|make|ninja):? (command )?not found
+    - 'fatal error: (cuda\w*|cublas\w*|curl/curl)\.h: no such file'
+
+- id: build-failed
+  summary: The image or binary did not build.
+  fix: >-
+    The first error in the build's log says why. A compiler that is too new for the CUDA toolkit is
+    common; `llamadeploy build` with Docker uses a pair that works.
+  example: unsupported GNU version! gcc versions later than 13 are not supported
+  hints:
+    - unsupported (gnu|clang|microsoft visual studio) version
+    - (cmake error|nvcc fatal|ninja. build stopped|ld returned 1 exit status|failed building wheel)
+    - make(\[\d+\])?. \*\*\* .*error \d
+
+- id: llama-bug
+  summary: llama.cpp stopped at one of its own checks, which is most often a bug in this build.
+  fix: >-
+    Try another build (--llama-ref), and the model with default settings. Search llama.cpp's issues
+    for the line, and report it if it is new.
+  example: "ggml.c:1554: GGML_ASSERT(view_src == NULL) failed"
+  hints:
+    - ggml_assert(\(|:)(?!.*cuda error)
+    - (ggml|llama|server|common|clip|mtmd)[\w/\\-]*\.(c|cu|cuh|cpp):\d+. (fatal error|unsupported|pre-allocated tensor|not enough space)
+    - (not enough space in the context's memory pool|please provide logs and repro)
+    - (inconsistent sequence positions|sequence \d+ positions are (decreasing|not continuous))
+    - (failed to process speculative batch|invalid input batch|invalid logits id|assertion .* failed|vector::_m_range_check|invalid vector subscript|double free or corruption|free\(\). invalid|corrupted size vs)
+
+- id: start-timeout
+  summary: The server was not ready in time.
+  fix: If the disk is only slow, raise LLAMADEPLOY_START_TIMEOUT, or the timeout of whatever started it.
+  example: timed out waiting for llama runner to start
+  hints:
+    - (timed out waiting for (the )?(llama|server)|health check timed out|startup probe failed)
+    - '(did not become (ready|healthy)|"message": ?"loading model")'
+
+- id: server-unreachable
+  summary: Nothing answers at the server's address.
+  fix: >-
+    Check that it runs (`llamadeploy status`), and its own log. From another machine or a container,
+    127.0.0.1 is not the server's address.
+  example: "curl: (7) Failed to connect to 127.0.0.1 port 8080: Connection refused"
+  hints:
+    - 'curl: \((7|52|56)\)'
+    - (econnrefused|connection refused)
 
 - id: benign-shutdown
   effect: harmless

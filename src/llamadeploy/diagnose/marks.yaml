@@ -1,22 +1,84 @@
 # Lines that name no cause, but say how to read those that do. Written as the signs in causes.yaml.
 
-# Never evidence, from the match to its line's end: what users and models wrote, and what
-# llama.cpp itself calls normal.
+# Lines that look like errors and are not: the server goes on, and its answers are as good.
+harmless:
+  - is normal during memory fitting
+  - 'failed to (allocate|register) .* of pinned memory: (out of memory|invalid argument|operation not|part or all)'
+  - reserved \S+ gib of virtual memory instead of
+  - failed to allocate graph, reserving
+  - failed to find free space in the kv cache, retrying.*n_batch = (?![01]\b)
+  - 'failed to fit params to free device memory: .*(already set by user|not implemented for)'
+  - failed to measure the memory of the extra model
+  - failed to set (process |thread )?(priority|affinity)
+  - failed to find ggml_backend_(init|score) in
+  - control(-looking)? token.*(was not control-type|is not marked as eog)
+  - special_eo[stm]_id is not in special_eog_ids
+  - falling back to (internal allreduce|meta-backend)
+  - setting n_batch = n_ubatch = \d+ to avoid assertion failure
+  - cache reuse is not supported
+  - (ctx_shift|cache_reuse|swa_full) is not supported by .*, it will be disabled
+  - kv cache shifting is not supported for this context
+  - backend sampling not supported with split_mode_tensor
+  - ' not supported, set to disabled'
+  - speculative decoding not supported by this context
+  - (head (failed, status|invalid http status code received):? 404|no remote preset found)
+  - msg="key (with type )?not found"
+  - http client error. connection handling canceled
+  # The server did its job, and every proof sends it a request with no key.
+  - 'unauthorized: invalid api key$'
+
+# Never evidence, from the match to its line's end: what users and models wrote.
 ignored:
-  - ^.*is normal during memory fitting
   - 'llama_model_loader: - kv'
   - example_format
-  - failed to (allocate|register) .* of pinned memory
   - '\{\{-? *raise_exception'
   - converted request
   - formatted (prompt|chat)
   - 'request: +\{'
   - '"prompt": ?"'
 
+starting:
+  - 'load_model: loading model'
+  - 'main: loading model'
+  - 'llama_model_loader: loaded meta data'
+  - starting (llama.server|runner)
+
 ready:
   - ': model loaded'
   - listening on http
   - llama runner started
+
+# A request was answered in full.
+answered:
+  - slot print_timing.*total time
+
+# A request failed, and the server went on.
+refused:
+  - send_error
+  - got exception
+
+# Weaker signs of health, which may also stand between a fault and the death that it brings.
+working:
+  - all slots are idle
+  - (post|get) +"?/(v1|api|chat|completion|embedding|health)\S* .{0,20}\b200\b
+  - \| 200 \|.*\| post
+  - '"status": ?"ok"'
+  - total time = +\d
+  - application startup complete
+
+# Where the work is done, and whether a GPU was sought. Ollama's runner always seeks one.
+cpu_buffer:
+  - cpu (kv|compute) buffer size
+gpu_buffer:
+  - (cuda|vulkan|rocm|sycl|mtl|metal)\d* +(model |kv |compute )?buffer size
+gpu_sought:
+  - llama runner started
+  - found [1-9]\d* cuda devices
+  - loaded cuda backend
+
+cuda_backend:
+  - loaded cuda backend
+  - 'ggml_cuda_init:'
 
 on_gpu:
   - cuda\d+ model buffer size
@@ -40,6 +102,9 @@ died:
   - exit(ed with|ed)? ?(code|status)[":= (]+(?!0|130|143)\d
   - failed with result
   - process has terminated
+  - (^|\d )(aborted|killed)\b
+  - \.(c|cu|cuh|cpp|h):\d+. fatal error
+  - access violation
 
 # Something else went wrong.
 error:
@@ -48,8 +113,6 @@ error:
   - failed to (create.context|initialize the context|decode|initialize nvml)
   - error response from daemon
   - oci runtime \w+ failed
-  - got exception
-  - send_error
   - '"error": ?[{"]'
   - level=(error|fatal)
   - 'error(?<![^\n |\]]error)(?<![a-z] error): '
@@ -66,8 +129,19 @@ error:
   - (failed|unable) to (allocate|start|run)
   - not enough space in the
   - (post|get) +"?/(v1|api|completion)\S* [\d.]+ 500\b
+  - '\| [45]\d\d \|'
+  - (post|get) +"?/(v1|api|completion)\S* [\d.]+ 400\b
+  - 'nvrm: xid'
+  # Any word for trouble, unless the program itself marks the line as information.
+  - ^(?!.{0,90}(\.\d{3} [id] |level=(info|debug))).*\b(error|fail(ed|ure|s)|fatal|abort(ed|ing)?|crash(ed)?|exception|panic|cannot|can't|could not|couldn't|unable to|denied|refused|invalid|unsupported|not supported|not found|no such|timed out|out of memory|unhealthy|segfault|corrupt(ed)?)\b(?![_.=-]\w)
 
 # A log may come from another machine.
+gpu:
+  - 'device \d+: .*compute capability'
+  - '- cuda\d+ +: '
+not_linux:
+  - \.(dll|exe|dylib)\b
+  - ggml_metal_
 jetson:
   - 'device \d: (orin|xavier|nvidia thor|nvidia tegra)'
   - 'cuda\d +: (orin|xavier|nvidia thor)'

@@ -1,122 +1,163 @@
-"""Finding the highest-ranked cause that a log shows."""
+"""What a log shows: a cause, several that it may be, an unknown failure, or health."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import BinaryIO
 
-from llamadeploy.diagnose import reading
-from llamadeploy.diagnose.catalog import Cause, causes
-from llamadeploy.diagnose.scan import EVIDENCE_LINES, Hit, Scan, scan
+from llamadeploy.diagnose import facts, reading
+from llamadeploy.diagnose.catalog import cause_named
+from llamadeploy.diagnose.findings import Finding, errors, findings
+from llamadeploy.diagnose.scan import Hit, Scan, scan
 from llamadeploy.errors import Failure
-from llamadeploy.host.detect import detect
 from llamadeploy.host.facts import Host
-from llamadeploy.host.nvml import NvmlReading
 
+_EVIDENCE_LINES = 4
 _UNKNOWN = "Something failed, and the log shows no known cause."
 _UNKNOWN_FIX = "Run `llamadeploy doctor`; its --report writes a file for a bug report."
 
 
 @dataclass(frozen=True)
-class Diagnosis:
-    cause: str  # `none` if healthy, `unknown` if failing but not recognised
+class Candidate:
+    cause: str
     message: str
     fix: str
-    evidence: tuple[str, ...] = ()
-    certain: bool = True  # false where the lines only suggest the cause
-    recovered: bool = False  # a later start got past it
 
 
 @dataclass(frozen=True)
-class _Finding:
-    cause: Cause
-    hits: list[Hit]
-    certain: bool
-    recovered: bool
+class Diagnosis:
+    cause: str  # `none` if the log shows health, `unknown` if neither that nor a known cause
+    message: str
+    fix: str
+    evidence: tuple[str, ...] = ()
+    certain: bool = True  # false where the lines have other causes too, or only suggest this one
+    recovered: bool = False  # a later start got past it
+    candidates: tuple[Candidate, ...] = ()  # where it is not certain; likeliest first
+    fact: str | None = None  # what, beside the lines, put them in that order
 
 
 def diagnose(
-    log: Iterable[str], host: Host | None = None, *, on_cpu: bool = False, failed: bool = False
+    log: Iterable[str],
+    host: Host | None = None,
+    *,
+    on_cpu: bool = False,
+    failed: bool = False,
+    from_here: bool = False,
 ) -> Diagnosis:
-    """`on_cpu` says that no GPU was wanted, and `failed` that the server is known to have."""
-    return _judge(scan(reading.from_lines(log)), host, on_cpu=on_cpu, failed=failed)
+    """`on_cpu` says that no GPU was wanted, `failed` that the server is known to have, and
+    `from_here` that the log is known to be this machine's."""
+    return _judge(scan(reading.from_lines(log)), host, on_cpu, failed, from_here)
 
 
 def diagnose_file(file: BinaryIO, host: Host | None = None) -> Diagnosis:
-    return _judge(scan(reading.from_file(file)), host, on_cpu=False, failed=False)
+    return _judge(scan(reading.from_file(file)), host, on_cpu=False, failed=False, from_here=False)
 
 
 def recognise(log: Iterable[str], host: Host | None = None) -> Failure | None:
-    """Only what surely explains a failure: the caller's own account is better than a guess."""
+    """Only what is surely the failure: the caller's own account is better than a hint.
+
+    The driver is not asked. The caller has done that already, or its log is a cluster's.
+    """
     seen = scan(reading.from_lines(log))
-    for finding in _findings(seen):
-        if finding.certain and finding.cause.effect != "harmless":
-            found = _describe(finding, seen, host)
-            return Failure(found.cause, found.message, found.fix, found.evidence)
-    return None
+
+    def holds(finding: Finding) -> bool:
+        # Answers since then show that it was one request's trouble, and not the caller's.
+        answered_since = finding.hits[-1].offset < seen.last("answered")
+        past = answered_since and finding.cause.effect != "fallback"
+        return not (finding.hinted or finding.harmless or finding.outlived or past)
+
+    if not (finding := next(filter(holds, findings(seen)), None)):
+        return None
+    names = [finding.cause.id, *(finding.others or ())]
+    names, _ = facts.reorder(names, list(facts.of_log(seen, finding.hits[-1].offset)))
+    first = _candidate(names[0], seen, host)
+    others = ", ".join(names[1:]) or "something else"
+    fix = first.fix if finding.certain else f"{first.fix} The cause may also be {others}."
+    return Failure(first.cause, first.message, fix, _lines(finding.hits)[-_EVIDENCE_LINES:])
 
 
 def explain(log: str, cause: str, message: str, fix: str) -> Failure:
     """The cause that `log` shows, or else the given one with the log's last lines."""
     lines = [line for line in log.splitlines() if line.strip()]
-    return recognise(lines) or Failure(cause, message, fix, lines[-EVIDENCE_LINES:])
+    return recognise(lines) or Failure(cause, message, fix, lines[-_EVIDENCE_LINES:])
 
 
-def _judge(seen: Scan, host: Host | None, *, on_cpu: bool, failed: bool) -> Diagnosis:
-    # An error on the way to a good start was got past.
-    ready = _last(seen.mark("ready"))
-    failing = sorted(hit for hit in seen.mark("died") + seen.mark("error") if hit.offset > ready)
-    for finding in _findings(seen):
-        if on_cpu and finding.cause.effect == "fallback":
-            continue
-        # A warning explains no failure, except for the abort that follows a benign shutdown.
-        warning = finding.cause.effect == "harmless" and finding.certain
-        if warning and (failed or failing) and finding.cause.id != "benign-shutdown":
-            continue
-        return _describe(finding, seen, host)
-    if failing or failed:
-        return Diagnosis("unknown", _UNKNOWN, _UNKNOWN_FIX, _evidence(failing), certain=False)
-    message = "The log is empty." if seen.empty else "The log shows no failure."
-    fix = "llama-server logs to stderr; add 2>&1." if seen.empty else "Nothing needs fixing."
-    return Diagnosis("none", message, fix)
+def _judge(seen: Scan, host: Host | None, on_cpu: bool, failed: bool, from_here: bool) -> Diagnosis:
+    found = [f for f in findings(seen) if not (on_cpu and f.cause.effect == "fallback")]
+    lines = errors(seen, on_cpu=on_cpu)
+    # A dead server's last run outweighs what was got past, as does a new error.
+    holds = failed or any(hit.offset > seen.last("ready") for hit in lines)
+
+    def explains(finding: Finding) -> bool:
+        if finding.harmless and not finding.hinted:
+            return not lines and (not failed or finding.cause.id == "benign-shutdown")
+        return not (finding.outlived or (finding.recovered and holds))
+
+    if causes := list(filter(explains, found)):
+        return _describe(causes, seen, host, from_here)
+    if lines or failed:
+        shown = _lines(lines)
+        # The first error is the likeliest to be the root, and the last says how it ended.
+        evidence = shown[:-1][: _EVIDENCE_LINES - 1] + shown[-1:]
+        return Diagnosis("unknown", _UNKNOWN, _UNKNOWN_FIX, evidence, False, recovered=not holds)
+    on_cpu_alone = [] if seen.mark("gpu_buffer") else seen.mark("cpu_buffer")
+    if on_cpu_alone and seen.mark("gpu_sought") and not on_cpu:
+        likely = _candidate("cpu-fallback", seen, host)
+        evidence = _lines(on_cpu_alone)[-_EVIDENCE_LINES:]
+        return Diagnosis(
+            likely.cause, likely.message, likely.fix, evidence, False, False, (likely,)
+        )
+    return _without_errors(seen, " on the CPU" * bool(on_cpu_alone))
 
 
-def _findings(seen: Scan) -> list[_Finding]:
-    """Best first: what still holds, then what is sure, then by rank."""
-    ready, on_gpu = _last(seen.mark("ready")), _last(seen.mark("on_gpu"))
-    found = []
-    for cause in causes():
-        sure = seen.of(cause.signs)
-        if not (hits := sure or seen.of(cause.hints)):
-            continue
-        # After a fallback or a warning the server starts all the same, which proves nothing.
-        mended = min(ready, on_gpu) if cause.effect == "fallback" else ready
-        recovered = cause.effect != "harmless" and _last(hits) < mended
-        passing = cause.effect == "retried" or not sure
-        if not (recovered and passing and not seen.mark("died")):
-            found.append(_Finding(cause, hits, bool(sure), recovered))
-    return sorted(found, key=lambda f: (f.cause.effect == "harmless", f.recovered, not f.certain))
+def _without_errors(seen: Scan, where: str) -> Diagnosis:
+    working = seen.mark("ready", "answered", "working")
+    if seen.empty:
+        message, fix = "The log is empty.", "llama-server logs to stderr; add 2>&1."
+    elif seen.all_harmless:
+        return Diagnosis("none", "These lines are known to be harmless.", "They need no fix.")
+    elif working and working[-1].offset > seen.last("starting"):
+        message = f"The log shows a server working{where}, and no error."
+        fix = "Nothing in it needs fixing. `llamadeploy verify` checks the answers."
+        return Diagnosis("none", message, fix, (working[-1].line,))
+    else:
+        message = "The log shows no error, but does not end with a working server."
+        fix = "Give the whole log, with stderr. If the server died in silence, see `sudo dmesg`."
+    return Diagnosis("unknown", message, fix, certain=False)
 
 
-def _describe(finding: _Finding, seen: Scan, host: Host | None) -> Diagnosis:
-    cause = finding.cause
-    kinds = _host_kinds(seen, host) if cause.fix_on else []
+def _describe(found: Sequence[Finding], seen: Scan, host: Host | None, here: bool) -> Diagnosis:
+    best, last = found[0], found[0].hits[-1].offset
+    names = [best.cause.id, *(best.others or ())]
+    # A server goes on after a fallback, so what went wrong next may be another matter.
+    later = [
+        each.cause.id
+        for each in found[1:]
+        if each.cause.effect is None and each.hits[-1].offset > last
+        if best.cause.effect == "fallback" and not best.recovered
+    ]
+    known = [*facts.of_log(seen, last), *facts.of_machine(names, seen, host, from_here=here)]
+    names, used = facts.reorder(names, known if names[1:] else [])
+    confirmed = here and any(fact.shows == names[0] for fact in used)
+    certain = confirmed or (best.certain and not later)
+    candidates = tuple(_candidate(name, seen, host) for name in dict.fromkeys([*names, *later]))
+    return Diagnosis(
+        candidates[0].cause,
+        candidates[0].message,
+        candidates[0].fix,
+        _lines(best.hits)[-_EVIDENCE_LINES:],
+        certain,
+        best.recovered,
+        () if certain else candidates,
+        " ".join(fact.text for fact in used) or None,
+    )
+
+
+def _candidate(name: str, seen: Scan, host: Host | None) -> Candidate:
+    cause = cause_named(name)
+    kinds = facts.host_kinds(seen, host) if cause.fix_on else []
     fix = next((cause.fix_on[kind] for kind in kinds if kind in cause.fix_on), cause.fix)
-    evidence = _evidence(finding.hits)
-    return Diagnosis(cause.id, cause.summary, fix, evidence, finding.certain, finding.recovered)
+    return Candidate(cause.id, cause.summary, fix)
 
 
-def _host_kinds(seen: Scan, host: Host | None) -> list[str]:
-    """The log's word comes first, since it may be another machine's."""
-    kinds = ("jetson", "wsl2", "lxc")
-    if shown := [kind for kind in kinds if seen.mark(kind)]:
-        return shown
-    host = host or detect(nvml=NvmlReading)  # NVML isn't needed, and hangs on a wedged driver
-    return [kind for kind in kinds if getattr(host, kind)]
-
-
-def _last(hits: list[Hit]) -> int:
-    return hits[-1].offset if hits else -1
-
-
-def _evidence(hits: list[Hit]) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(hit.line for hit in hits))[-EVIDENCE_LINES:]
+def _lines(hits: list[Hit]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(dict(hits).values()))

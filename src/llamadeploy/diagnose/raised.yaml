@@ -1,15 +1,13 @@
 # The causes that llamadeploy finds by its own checks and that causes.yaml lacks: what each means.
 
 archive-damaged: A llama.cpp archive has the wrong hash, or holds a path that it may not.
-bind-address: The machine has no such address to listen on.
-build-failed: The image or binary did not build.
-build-tools-missing: A build with no container lacks a compiler, CMake or git.
 certificate-invalid: The gateway's TLS certificate has expired, or is not valid yet.
 deployment-busy: Another command holds the deployment's lock.
 docker-desktop: Docker Desktop has no GPU for containers, except on Windows with WSL2.
 docker-installing: JetPack's own service is replacing Docker in the background.
 docker-remote: DOCKER_HOST or Docker's context names another machine, which can't mount this one's weights.
 download-failed: A llama.cpp archive is missing, was cut short, or its server can't be reached.
+driver-not-loaded: NVIDIA's driver is installed, but its kernel module is not loaded.
 engine-error: Docker refused a request, or was restarted in mid-switch.
 file-changed: A file that the running server opened has been changed or replaced since.
 file-error: A file could not be read or written.
@@ -30,9 +28,7 @@ server-crashed: The server exited, and its log shows no known cause.
 server-hung: The server did not answer in time.
 server-open: The server should ask for a key, and lets a client in without one.
 server-stuck: The server's process survives SIGKILL.
-server-unreachable: Nothing answers at the server's address.
 speed-collapse: The server runs at under a quarter of its proven speed.
-start-timeout: The server was not ready in time.
 state-damaged: A stored file of the deployment, such as its state or its keys, can't be used.
 state-too-new: A newer llamadeploy wrote the saved state.
 too-slow: The server is slower than the profile's `min_tok_s`.

@@ -30,6 +30,7 @@ _TELLING: tuple[Condition, ...] = ("busy", "loading", "healthy", "unprobed", "as
 _TOKENS_A_CHECKPOINT = 64  # at the least: a short turn of a chat
 _A_RESTART_MAY_MEND = (
     "cpu-fallback", "cpu-only-build", "docker-not-running", "gpu-hidden", "gpu-lost", "vram-oom",
+    "gpu-busy",
 )  # fmt: skip
 
 

@@ -1,0 +1,79 @@
+"""The causes that a scanned log shows, best first, and its error lines."""
+
+from dataclasses import dataclass
+
+from llamadeploy.diagnose.catalog import Cause, Sign, causes
+from llamadeploy.diagnose.scan import Hit, Scan
+
+
+@dataclass(frozen=True)
+class Finding:
+    cause: Cause
+    hits: list[Hit]
+    hinted: bool  # its lines need not be a fault at all
+    others: tuple[str, ...] | None  # what else brings its lines; None if one of them has one cause
+    recovered: bool  # a later start got past it
+    outlived: bool  # the server worked after it and failed later, so it is not why
+    passed: bool  # it came on the way to a good start, as a retry does
+
+    @property
+    def certain(self) -> bool:
+        return not self.hinted and self.others is None
+
+    @property
+    def harmless(self) -> bool:
+        return self.cause.effect == "harmless"
+
+
+def findings(seen: Scan) -> list[Finding]:
+    """Best first: what still holds, then what is surely a fault, then by rank."""
+    shown = (_finding(cause, seen) for cause in causes())
+    found = sorted(
+        (each for each in shown if each and not each.passed),
+        key=lambda f: (f.harmless, f.outlived, f.recovered, f.hinted),
+    )
+    # Another line may settle which of a line's causes it was.
+    others = (found[0].others or ()) if found else ()
+    return sorted(found, key=lambda f: not (f.certain and f.cause.id in others and not f.recovered))
+
+
+def errors(seen: Scan, *, on_cpu: bool) -> list[Hit]:
+    """The error lines that are not known to be harmless. Only the last run's, if it has any."""
+    lines = seen.mark("died", "error", "refused")
+    for cause in causes():
+        if not (found := _finding(cause, seen)):
+            continue
+        retried = found.passed and cause.effect == "retried"
+        if found.harmless or retried or (on_cpu and cause.effect == "fallback"):
+            known = {hit.offset for hit in seen.of((*cause.signs, *cause.hints))}
+            lines = [hit for hit in lines if hit.offset not in known]
+        if cause.id == "benign-shutdown":  # it aborts, and ggml may announce that a line ahead
+            before = (hit for hit in lines if hit.offset < found.hits[0].offset)
+            lines = [hit for hit in before if not hit.line.endswith("CUDA error")]
+    worked = seen.last("ready", "answered")
+    return [hit for hit in lines if hit.offset > worked] or lines
+
+
+def _finding(cause: Cause, seen: Scan) -> Finding | None:
+    hinted = not seen.of(cause.signs)
+    signs = [sign for sign in (cause.hints if hinted else cause.signs) if seen.hits.get(sign)]
+    if not (hits := seen.of(signs)):
+        return None
+    ready, last = seen.last("ready"), hits[-1].offset
+    # After a fallback or a warning the server starts all the same, which proves nothing.
+    mended = min(ready, seen.last("on_gpu")) if cause.effect == "fallback" else ready
+    recovered = cause.effect != "harmless" and last < mended
+    worked, died = seen.last("ready", "answered"), seen.last("died")
+    refusal = any(hit.offset == last for hit in seen.mark("refused"))
+    outlived = last < worked < died or (refusal and last < died)
+    at_first_start = all(last < hit.offset for hit in seen.mark("ready"))
+    may_pass = hinted or (cause.effect == "retried" and at_first_start)
+    passed = recovered and may_pass and not seen.mark("died")
+    return Finding(cause, hits, hinted, _others(signs, seen), recovered, outlived, passed)
+
+
+def _others(signs: list[Sign], seen: Scan) -> tuple[str, ...] | None:
+    shared = [sign for sign in signs if sign.others is not None]
+    if {hit.offset for hit in seen.of(signs)} - {hit.offset for hit in seen.of(shared)}:
+        return None
+    return tuple(dict.fromkeys(name for sign in shared for name in sign.others or ()))
