@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from filelock import FileLock
 
-from llamadeploy import paths
+from llamadeploy import paths, process
 from llamadeploy.errors import Failure
 from llamadeploy.image.targets import Target
 from llamadeploy.image.version import DEFAULT_BUILD, build_number
@@ -94,6 +94,7 @@ def install(specs: Sequence[str], prefix: Path, reporter: Reporter) -> None:
 
             shutil.rmtree(prefix, ignore_errors=True)
             asyncio.run(_install(specs, prefix))
+            process.run(["sync", "-f", prefix])  # or a power cut could leave it marked, and empty
             done.touch()
 
 

@@ -1,5 +1,6 @@
 """What we have learnt and fetched: the commit behind each branch, and the files already hashed."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -34,6 +35,8 @@ class Ledger(BaseModel):
     blobs: dict[Path, Blob] = {}
 
     def note(self, blob: Path, sha256: str, *, fetched: bool) -> Blob:
+        with blob.open("rb") as file:
+            os.fsync(file.fileno())  # or a power cut could keep this record and lose the data
         stat = blob.stat()
         ours = fetched or (blob in self.blobs and self.blobs[blob].ours)
         self.blobs[blob] = Blob(
