@@ -83,7 +83,7 @@ def serve(plan: Plan, resolved: Resolved, transaction: Transaction) -> Status:
         gateway.renew(plan, transaction.servers)
     if not _already_serves(plan, resolved.options, transaction):
         transaction.replace(plan, resolved.options)
-    _set_boot(plan, transaction)
+    _set_boot(transaction)
     return status_of(transaction.deployment)
 
 
@@ -94,7 +94,7 @@ def rollback(settings: Settings, reporter: Reporter = SILENT) -> Status:
         if serving and serving.plan.server.runtime != plan.server.runtime:
             reporter.warn(f"{plan.profile} goes back to the {plan.server.runtime} runtime.")
         transaction.replace(plan, options)
-        _set_boot(plan, transaction)
+        _set_boot(transaction)
         return status_of(transaction.deployment)
 
 
@@ -210,10 +210,9 @@ def _require_reachable(deployment: Deployment, plan: Plan) -> None:
         raise
 
 
-def _set_boot(plan: Plan, transaction: Transaction) -> None:
-    # Docker starts its containers again, but only we can release a gateway that was left holding.
-    needs_us = plan.server.runtime == "native" or plan.endpoint.gateway
-    if needs_us and transaction.settings.start_at_boot:
+def _set_boot(transaction: Transaction) -> None:
+    # Under Docker too, which after a power cut in mid-switch would start the unproven server.
+    if transaction.settings.start_at_boot:
         boot.enable(transaction.deployment, transaction.reporter)
     else:
         boot.disable(transaction.deployment)
