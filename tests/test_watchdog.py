@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import threading
+import time
 from datetime import datetime, timedelta, timezone
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -18,13 +19,15 @@ from rig.marks import docker_only, native_only
 from llamadeploy import systemd
 from llamadeploy.deploy import boot
 from llamadeploy.deploy.export import export
+from llamadeploy.deploy.lifecycle import up
 from llamadeploy.deploy.state import Deployment
 from llamadeploy.errors import Failure
 from llamadeploy.host.facts import Host
 from llamadeploy.ops.watchdog import install
 from llamadeploy.ops.watchdog.examine import require_startable
+from llamadeploy.ops.watchdog.heal import run_round
 from llamadeploy.profile.loader import load
-from llamadeploy.report import SILENT
+from llamadeploy.report import SILENT, Reporter
 from llamadeploy.server import log
 from llamadeploy.settings import Settings
 
@@ -134,6 +137,27 @@ def test_a_loading_server_is_left_alone(cli, site):
     server = site.identity()
     assert look(cli, patience="1") == ("loading", None)
     assert site.identity() == server
+
+    # What runs at boot has no later round to count on, and so sees the loading to its end.
+    pipe.rename(cli.folder / "opened")
+    journal = cli.deployment / "watchdog.json"
+    before = journal.read_text()
+    waiting = cli.start("watchdog", "run", "--wait")
+    wait_for(lambda: journal.read_text() != before, "its first look")
+    server_process(cli).kill()
+    assert "healed" in waiting.communicate()[0]
+
+
+@native_only
+def test_a_server_that_a_reboot_ended_is_not_said_to_have_crashed(cli, site, monkeypatch):
+    cli("up", site.text, *site.options)
+    kill(cli, site)
+    with (cli.deployment / "server.log").open("a") as file:  # old news, and no reason to give up
+        file.write("CUDA error: no kernel image is available for execution on the device\n")
+    monkeypatch.setattr(psutil, "boot_time", time.time)
+    (outcome,) = run_round(Settings())
+    assert (outcome.verdict, outcome.cause) == ("healed", "rebooted")
+    assert "Rome" in ask(site.url)
 
 
 @native_only
@@ -352,3 +376,31 @@ def test_an_engine_that_is_down_is_no_obstacle_to_restarting_it(models, tmp_path
     with pytest.raises(Failure, match=r"none\.gguf"):
         gone = export(load(str(tmp_path / "none.gguf")), Settings(target="cpu"), "docker")
         require_startable(Deployment("default"), gone, Host())
+
+
+@pytest.mark.parametrize("sudo", [True, False])
+def test_without_polkit_lingering_is_asked_of_sudo_or_of_the_user(tmp_path, monkeypatch, sudo):
+    calls, warnings, reporter = tmp_path / "calls", [], Reporter()
+    reporter.warn = warnings.append
+    scripts = {
+        "systemctl": f'echo "$@" >> {calls}',
+        "loginctl": f'[ -n "$AS_ROOT" ] && echo "$@" >> {calls}',
+        "sudo": '[ "$1" = --non-interactive ] && shift && AS_ROOT=1 "$@"' if sudo else "exit 1",
+    }
+    monkeypatch.setenv("PATH", fake_tools(tmp_path, **scripts))
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    monkeypatch.setattr(os, "geteuid", lambda: 12345)
+    monkeypatch.setattr(systemd, "is_running", lambda: True)
+    boot.enable(Deployment("default"), reporter)
+    assert "--user --no-reload enable llamadeploy-default" in calls.read_text()
+    assert ("enable-linger" in calls.read_text()) == sudo
+    assert ("sudo loginctl enable-linger" in str(warnings)) != sudo
+    assert list(tmp_path.glob("systemd/user/*.service"))  # so that the one command is enough
+
+
+def test_up_leaves_a_boot_unit_under_either_runtime(cli, site, monkeypatch):
+    enabled = []
+    monkeypatch.setattr(boot, "enable", lambda deployment, _: enabled.append(deployment.name))
+    cli("up", site.text, *site.options)
+    up(load(str(site.text)), Settings())
+    assert enabled == ["default"]

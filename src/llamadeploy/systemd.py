@@ -33,6 +33,11 @@ def user_name() -> str:
         return str(os.geteuid())
 
 
+def lingers() -> bool:
+    """Whether this user's units run with nobody logged in."""
+    return Path("/var/lib/systemd/linger", user_name()).exists()
+
+
 def unit_name(*words: str) -> str:
     """With the user in it, since several may install the same unit on one machine."""
     return re.sub(r"[^\w.-]", "_", "-".join(["llamadeploy", *words, user_name()]), flags=re.ASCII)

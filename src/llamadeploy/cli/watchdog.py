@@ -34,6 +34,7 @@ def run(
     name: Annotated[str | None, typer.Option(help="Default: every deployment.")] = None,
     loop: Annotated[bool, typer.Option("--loop/--once", help="Default: once.")] = False,
     interval: Annotated[float, typer.Option(min=1, help="Seconds between rounds.")] = 120,
+    wait: Annotated[bool, typer.Option("--wait", help="For what is still starting.")] = False,
     restart_docker: _RestartDocker = False,
     webhook: _Webhook = None,
     as_json: options.Json = False,
@@ -44,7 +45,7 @@ def run(
     options.refuse_endless_json("--loop", loop and as_json)
     settings = options.settings_from(context)
     while True:
-        outcomes = run_round(settings, output.reporter, restart_docker=restart_docker)
+        outcomes = run_round(settings, output.reporter, restart_docker=restart_docker, wait=wait)
         if not as_json:
             output.result("\n".join(map(_line, outcomes)) or "Nothing is deployed.")
         if not loop:

@@ -1,4 +1,4 @@
-"""Bringing a native server, or a gateway in mid-switch, back after a reboot."""
+"""Having a deployment started and proven after a reboot, and a cut-off switch undone."""
 
 import os
 from pathlib import Path
@@ -10,40 +10,47 @@ from llamadeploy.report import Reporter
 
 def unit_text(name: str, *, system: bool) -> str:
     # The watchdog already knows how to start a server that should be running, and to prove it.
-    return systemd.service("boot", ["watchdog", "run", "--name", name], name=name, system=system)
+    args = ["watchdog", "run", "--name", name, "--wait"]
+    return systemd.service("boot", args, name=name, system=system)
 
 
 def enable(deployment: Deployment, reporter: Reporter) -> None:
-    """A system unit for root and a user unit for others, so that `up` never needs sudo."""
+    """A system unit for root and a user unit for others, so that `up` never asks for sudo."""
     if not systemd.is_running():
         return
     path, text = _unit_path(deployment), unit_text(deployment.name, system=_is_root())
-    if path.exists() and path.read_text() == text:
-        return
-    steps = [_systemctl("daemon-reload"), _systemctl("enable", path.name)]
-    if not _is_root():  # or the unit would wait for a login
-        steps.append(["loginctl", "--no-ask-password", "enable-linger", systemd.user_name()])
+    new = not (path.exists() and path.read_text() == text)
     try:
-        files.write_atomic(path, text, mode=0o644)
-        problem = next((r.output for r in map(process.run, steps) if not r.ok), None)
-        if problem is not None:
-            path.unlink()  # so that the next `up` tries again
+        if new:
+            files.write_atomic(path, text, mode=0o644)
+        enabled = process.run(_systemctl("enable", path.name))
+        problem = None if enabled.ok else enabled.output.strip()
     except OSError as error:
         problem = str(error)
-    if problem is None:
+    fix = "`llamadeploy watchdog install` would also see to that."
+    if problem is None and not (_is_root() or _lingers()):
+        user = systemd.user_name()
+        problem = f"{user}'s units wait for a login."
+        fix = f"Run `sudo loginctl enable-linger {user}`."
+    if problem is not None:
+        reporter.warn(f"Nothing will start or prove it after a reboot: {problem} {fix}")
+    elif new:
         reporter.step(f"{path.name} will start it after a reboot")
-    else:
-        reporter.warn(
-            f"It will not start after a reboot: {problem.strip()} "
-            "`llamadeploy watchdog install` would also see to that."
-        )
 
 
 def disable(deployment: Deployment) -> None:
     path = _unit_path(deployment)
     if path.exists():
-        process.run(_systemctl("disable", path.name))
+        process.run(_systemctl("disable", "--now", path.name))  # or it would be listed as active
         path.unlink()
+
+
+def _lingers() -> bool:
+    """logind lets users ask for that only through polkit, which a server may not have."""
+    ask = ["loginctl", "--no-ask-password", "enable-linger", systemd.user_name()]
+    return (
+        systemd.lingers() or process.run(ask).ok or process.run(process.as_root(ask, ask=False)).ok
+    )
 
 
 def _is_root() -> bool:
@@ -51,7 +58,8 @@ def _is_root() -> bool:
 
 
 def _systemctl(*args: str) -> list[str]:
-    return ["systemctl", *([] if _is_root() else ["--user"]), *args]
+    """The unit matters only at the next boot, and a reload can take the GPU from containers."""
+    return ["systemctl", *([] if _is_root() else ["--user"]), "--no-reload", *args]
 
 
 def _unit_path(deployment: Deployment) -> Path:

@@ -42,6 +42,7 @@ restart-refused: Docker or an LXC must be restarted under other people's work, a
 root-needed: A step needs root, and sudo is missing or refused.
 unsupported-host: Provisioning does not cover this distribution or Proxmox version.
 crash-loop: The watchdog found the server crashing again and again.
+rebooted: The watchdog found a native server that has not been started since the machine was.
 switch-cut-off: The watchdog found a switch that a kill or a power cut had left unfinished.
 systemd-missing: The watchdog's timer needs systemd.
 watchdog-install: The watchdog's units could not be installed or removed.

@@ -3,7 +3,6 @@
 import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 from llamadeploy import paths, systemd
 from llamadeploy.deploy import receipts
@@ -61,5 +60,5 @@ def _never_removed() -> Iterator[str]:
         )
     if (packages := paths.cache_dir().with_name("rattler")).exists():
         yield f"conda-forge's downloads in {packages}, which other tools share."
-    if Path("/var/lib/systemd/linger", systemd.user_name()).exists():
+    if systemd.lingers():
         yield "Lingering, which other units may need; `loginctl disable-linger` ends it."

@@ -24,7 +24,7 @@ def find() -> Iterator[Found]:
         else:
             yield f"{BOOT_UNIT}, which other deployments on this machine may need."
     if watched:
-        yield Part("unit", timer.name, 0, install.uninstall)
+        yield Part("unit", timer.name, 0, _remove_watchdog)
     elif service.exists():
         yield f"{timer.name}, which watches the deployments of another LLAMADEPLOY_HOME."
 
@@ -39,6 +39,14 @@ def of_other_homes() -> list[Path]:
 def _is_for_this_state(service: Path) -> bool:
     ours = systemd.service("watchdog", [])
     return _WHERE_STATE_IS.findall(service.read_text()) == _WHERE_STATE_IS.findall(ours)
+
+
+def _remove_watchdog() -> None:
+    """A round that is under way would write into the folders that go next."""
+    if systemd.is_running():
+        timer = Path(units.timer_name())
+        install.as_root("systemctl", "stop", timer, timer.with_suffix(".service"))
+    install.uninstall()
 
 
 def _remove_boot_unit() -> None:

@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+import psutil
+
 from llamadeploy.deploy import certificate, liveness, way_back
 from llamadeploy.deploy.proof import WRONG_ANSWERS, Prover
 from llamadeploy.deploy.records import Release
@@ -41,6 +43,10 @@ def examine(
     instance = deployment.instance_of(plan)
     if instance and instance.stopped_on_purpose:
         return "stopped"
+    before_boot = release.latest_proof.at.timestamp() < psutil.boot_time()
+    if plan.server.runtime == "native" and not instance and before_boot:
+        # Whatever its log says, that is not why it ended.
+        raise Failure("rebooted", "The machine has been restarted.", "`llamadeploy up` starts it.")
     if not (instance and instance.running):
         raise _death(deployment, plan, instance)
     # `verify` only reports. A router's other models are no worse for one that failed.

@@ -1,5 +1,6 @@
 """A round of the watchdog: examine each deployment, and heal it within limits."""
 
+import time
 from contextlib import suppress
 from datetime import datetime, timedelta, timezone
 from pathlib import Path
@@ -44,14 +45,22 @@ class Outcome(BaseModel):
 
 
 def run_round(
-    settings: Settings, reporter: Reporter = SILENT, *, restart_docker: bool = False
+    settings: Settings,
+    reporter: Reporter = SILENT,
+    *,
+    restart_docker: bool = False,
+    wait: bool = False,
 ) -> list[Outcome]:
-    """Over every deployment, unless one is named. One's trouble does not stop the others' turn."""
+    """Over every deployment, unless one is named. One's trouble does not stop the others' turn.
+
+    `wait` is for a machine that has just booted, whose engine and servers may still be starting.
+    """
     named = "name" in settings.explicit
     outcomes = []
     for deployment in [Deployment(settings.name)] if named else Deployment.all():
         try:
-            outcomes.append(_Visit(deployment, settings, reporter, restart_docker).run())
+            visit = _Visit(deployment, settings, reporter, restart_docker)
+            outcomes.append(visit.run_once_started() if wait else visit.run())
         except (Failure, OSError) as error:
             outcomes.append(_outcome(deployment.name, "needs-a-person", as_failure(error)))
     return outcomes
@@ -83,6 +92,16 @@ class _Visit:
         """A full disk must not keep a server from being healed."""
         with suppress(OSError):
             write_journal(self._deployment, self._journal)
+
+    def run_once_started(self) -> Outcome:
+        patience, state = self._settings.start_timeout, self._deployment.read()
+        deadline = time.monotonic() + patience
+        plan = state.pending or (state.serving and state.serving.plan)
+        if plan and plan.server.runtime == "docker":
+            self._deployment.engine.comes_back(patience)
+        while (outcome := self.run()).verdict == "loading" and time.monotonic() < deadline:
+            time.sleep(1)
+        return outcome
 
     def _look(self) -> Outcome:
         deployment, journal = self._deployment, self._journal
