@@ -447,6 +447,18 @@ def test_a_certificate_travels_and_its_key_stays_private(lab, cli, text):
 
 
 @pytest.mark.slow
+def test_uninstall_takes_itself_off_a_box_and_leaves_what_was_sent(lab, cli):
+    box = lab.add_box("leaving")
+    box.lend_libraries()
+    sent = box.own / "files" / ("0" * 20) / "old.gguf"
+    sent.parent.mkdir(parents=True)
+    sent.touch()
+    os.utime(sent.parent, (0, 0))  # any other change would sweep it away
+    report = cli.json("uninstall", "--yes", "--host", "leaving")
+    assert [part["name"] for part in report["parts"]] == [str(box.own)]
+    assert [path.name for path in box.own.iterdir()] == ["files"] and sent.exists()
+
+
 def test_a_box_with_no_usable_python_says_so(lab, cli):
     box = lab.add_box("old", PATH=lab.folder / "old" / "bin")
     (box.bin / "python3").unlink()
