@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from pydantic import BaseModel, ConfigDict
 
-from llamadeploy import files, paths
+from llamadeploy import files, paths, tls
 from llamadeploy.errors import Failure
 from llamadeploy.report import Reporter
 from llamadeploy.variables import network_fault
@@ -144,6 +144,7 @@ def _request(
             url,
             headers={"Accept-Encoding": "identity", **(headers or {})},
             follow_redirects=True,
+            verify=tls.trusted(),
             timeout=httpx.Timeout(_READ_SECONDS, connect=_CONNECT_SECONDS),
         ) as reply:
             if not reply.is_success:

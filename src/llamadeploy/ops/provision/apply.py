@@ -9,7 +9,7 @@ from pathlib import Path
 
 import httpx
 
-from llamadeploy import paths, process
+from llamadeploy import paths, process, tls
 from llamadeploy.errors import Failure
 from llamadeploy.ops.provision import waiting
 from llamadeploy.ops.provision.actions import Action, Changes, Fetch, Restart, Run, Step, Write
@@ -131,7 +131,9 @@ def _download(fetch: Fetch, draft: Path, reporter: Reporter) -> None:
     problems = []
     for url in fetch.urls:
         try:
-            with httpx.stream("GET", url, follow_redirects=True, timeout=60) as reply:
+            with httpx.stream(
+                "GET", url, follow_redirects=True, timeout=60, verify=tls.trusted()
+            ) as reply:
                 size = int(reply.raise_for_status().headers.get("content-length", 0))
                 with draft.open("wb") as file, reporter.transfer(url, size) as advance:
                     for chunk in reply.iter_bytes():
