@@ -183,23 +183,23 @@ def vendors(folder):
     for name in ("compose", "buildx"):
         files = {f"usr/libexec/docker/cli-plugins/docker-{name}": plugin}
         package(repo, f"docker-{name}-plugin", files)
-    _publish(repo, repo / "gpg", "dists/bookworm", f"stable/binary-{arch}/Packages")
+    publish(repo, repo / "gpg", "dists/bookworm", f"stable/binary-{arch}/Packages")
 
     base = folder / "nvidia.github.io/libnvidia-container"
     programs = ("nvidia-ctk", "nvidia-container-runtime", "nvidia-container-runtime-hook")
     files = {f"usr/bin/{program}": _NOTHING for program in programs}
     package(base / f"stable/deb/{arch}", "nvidia-container-toolkit", files)
-    _publish(base / f"stable/deb/{arch}", base / "gpgkey")
+    publish(base / f"stable/deb/{arch}", base / "gpgkey")
 
     repo = folder / "developer.download.nvidia.com/compute/cuda/repos/debian12"
     repo /= "sbsa" if arch == "arm64" else "x86_64"
     for version in (DRIVER, "550.200.01"):
         files = {"lib/systemd/system/nvidia-fabricmanager.service": _UNIT}
         package(repo, "nvidia-fabricmanager-550", files, version=f"{version}-1")
-    _publish(repo, repo / "cuda-archive-keyring.gpg")
+    publish(repo, repo / "cuda-archive-keyring.gpg")
 
 
-def _publish(repo, key, suite=".", index="Packages"):
+def publish(repo, key, suite=".", index="Packages"):
     def digest(path):
         return hashlib.sha256(path.read_bytes()).hexdigest()
 
