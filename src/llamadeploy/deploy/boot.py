@@ -43,6 +43,8 @@ def disable(deployment: Deployment) -> None:
     if path.exists():
         process.run(_systemctl("disable", "--now", path.name))  # or it would be listed as active
         path.unlink()
+        if not _is_root():  # for it to be forgotten; a user's manager has no say over devices
+            process.run(["systemctl", "--user", "daemon-reload"])
 
 
 def _lingers() -> bool:
