@@ -7,11 +7,10 @@ from typing import BinaryIO
 from llamadeploy.diagnose import facts, reading
 from llamadeploy.diagnose.catalog import cause_named
 from llamadeploy.diagnose.findings import Finding, errors, findings
-from llamadeploy.diagnose.scan import Hit, Scan, scan
+from llamadeploy.diagnose.scan import EVIDENCE_LINES, Hit, Scan, scan
 from llamadeploy.errors import Failure
 from llamadeploy.host.facts import Host
 
-_EVIDENCE_LINES = 4
 _UNKNOWN = "Something failed, and the log shows no known cause."
 _UNKNOWN_FIX = "Run `llamadeploy doctor`; its --report writes a file for a bug report."
 
@@ -72,13 +71,13 @@ def recognise(log: Iterable[str], host: Host | None = None) -> Failure | None:
     first = _candidate(names[0], seen, host)
     others = ", ".join(names[1:]) or "something else"
     fix = first.fix if finding.certain else f"{first.fix} The cause may also be {others}."
-    return Failure(first.cause, first.message, fix, _lines(finding.hits)[-_EVIDENCE_LINES:])
+    return Failure(first.cause, first.message, fix, _lines(finding.hits)[-EVIDENCE_LINES:])
 
 
 def explain(log: str, cause: str, message: str, fix: str) -> Failure:
     """The cause that `log` shows, or else the given one with the log's last lines."""
     lines = [line for line in log.splitlines() if line.strip()]
-    return recognise(lines) or Failure(cause, message, fix, lines[-_EVIDENCE_LINES:])
+    return recognise(lines) or Failure(cause, message, fix, lines[-EVIDENCE_LINES:])
 
 
 def _judge(seen: Scan, host: Host | None, on_cpu: bool, failed: bool, from_here: bool) -> Diagnosis:
@@ -97,12 +96,12 @@ def _judge(seen: Scan, host: Host | None, on_cpu: bool, failed: bool, from_here:
     if lines or failed:
         shown = _lines(lines)
         # The first error is the likeliest to be the root, and the last says how it ended.
-        evidence = shown[:-1][: _EVIDENCE_LINES - 1] + shown[-1:]
+        evidence = shown[:-1][: EVIDENCE_LINES - 1] + shown[-1:]
         return Diagnosis("unknown", _UNKNOWN, _UNKNOWN_FIX, evidence, False, recovered=not holds)
     on_cpu_alone = [] if seen.mark("gpu_buffer") else seen.mark("cpu_buffer")
     if on_cpu_alone and seen.mark("gpu_sought") and not on_cpu:
         likely = _candidate("cpu-fallback", seen, host)
-        evidence = _lines(on_cpu_alone)[-_EVIDENCE_LINES:]
+        evidence = _lines(on_cpu_alone)[-EVIDENCE_LINES:]
         return Diagnosis(
             likely.cause, likely.message, likely.fix, evidence, False, False, (likely,)
         )
@@ -144,7 +143,7 @@ def _describe(found: Sequence[Finding], seen: Scan, host: Host | None, here: boo
         candidates[0].cause,
         candidates[0].message,
         candidates[0].fix,
-        _lines(best.hits)[-_EVIDENCE_LINES:],
+        _lines(best.hits)[-EVIDENCE_LINES:],
         certain,
         best.recovered,
         () if certain else candidates,

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from llamadeploy.diagnose.catalog import Literals, Sign, causes, marks
 
+EVIDENCE_LINES = 4  # that are shown
 _KEPT = 16  # lines for each sign: enough to reach back over an error's echoes to the error
 _BLANKED = ("harmless", "ignored")
 _MARGIN = 240  # bytes of a long line that are kept on each side of the sign
