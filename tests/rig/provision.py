@@ -257,6 +257,7 @@ class Machine:
             ROOT / "src": "/opt/checkout/src",
             ROOT / "templates": "/opt/checkout/templates",
             ROOT / "profiles": "/opt/checkout/profiles",
+            ROOT / "docker": "/opt/checkout/docker",
         }
         apart = ["--mount", "--net", "--ipc", "--cgroup", "--pid", "--fork", "--kill-child"]
         words = [folder, _base() / "root", *(word for pair in mounts.items() for word in pair)]
