@@ -312,8 +312,9 @@ def test_a_crash_loop_gets_a_new_container_and_then_a_new_docker(cli, site):
         cli.folder, systemctl=f'echo "$@" >> {cli.folder}/calls; rm {broken}', sudo='shift; "$@"'
     )
     assert look(cli, "--restart-docker", code=1, PATH=tools)[0] == "heal-failed"
-    assert not (cli.folder / "calls").exists()
-    assert look(cli, "--restart-docker", PATH=tools) == ("healed", "crash-loop")
+    assert not (cli.folder / "calls").exists() and site.identity() == []
+    assert "keeps crashing" in cli.json("status")["events"][-1]["message"]
+    assert look(cli, "--restart-docker", PATH=tools) == ("healed", "server-crashed")
     assert (cli.folder / "calls").read_text() == "restart docker\n"
 
 
