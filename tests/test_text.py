@@ -141,7 +141,7 @@ def test_a_unit(texts):
     variable, command, *rest = (line.partition("=")[2] for line in unit.split("\n"))
     assert list(as_systemd_reads(variable)) == [f"A={texts[0]}"]
     program, *args = as_systemd_reads(command)
-    assert [program, *map(expanded, args)] == ["/$a", *texts] and len(rest) == 4
+    assert [program, *map(expanded, args)] == ["/$a", *texts] and len(rest) == 6
 
 
 @pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="Needs systemd-analyze.")
