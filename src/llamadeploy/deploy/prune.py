@@ -69,7 +69,7 @@ def _old_builds(plans: list[Plan]) -> list[Leftover]:
     for binary in build.native_builds():
         kind = build.labels_of(binary)
         if kind in kinds and str(binary) not in used:
-            size = sum(file.lstat().st_size for file in binary.parent.iterdir())
+            size = _size_of(binary.parent)
             old.append(Leftover(str(binary.parent), size, partial(shutil.rmtree, binary.parent)))
         kinds.append(kind)
     return old
@@ -84,9 +84,13 @@ def _unfinished(locks: ExitStack) -> list[Leftover]:
     for folder, lock in folders.items():
         with suppress(Timeout):
             locks.enter_context(lock.acquire(timeout=0))
-            size = sum(file.lstat().st_size for file in folder.rglob("*"))
+            size = _size_of(folder)
             left.append(Leftover(str(folder), size, partial(build.discard, folder)))
     return left
+
+
+def _size_of(folder: Path) -> int:
+    return sum(file.lstat().st_size for file in folder.rglob("*"))
 
 
 def _old_images(plans: list[Plan]) -> list[Leftover]:
