@@ -103,9 +103,10 @@ def test_every_key_changes_the_plan(tmp_path):
         "cache_type_k": "q8_0", "cache_type_v": "q8_0", "reasoning": "off", "env": "{A: b}",
         "chat_template_file": tmp_path / "t.jinja", "chat_template_kwargs": "{a: 1}",
         "extra_args": "[--a]", "probes": "[{prompt: a, expect: b}]", "llama_ref": "b12000",
-        "image": "a:b", "bind": "::1", "cors_origins": "https://a.example",
+        "image": "a:b", "bind": "::1", "cors_origins": "https://a.example", "use": "rerank",
+        "split_mode": "row", "auto": "false",
     }  # fmt: skip
-    about_the_file = {"extends", "description", "deprecated", "gpu"}
+    about_the_file = {"extends", "description", "deprecated", "gpu", "auto"}
     base = plan_for("m.gguf", overrides=["mmproj=p.gguf"], target="sm_86")
     for key in Profile.model_fields.keys() - about_the_file:
         overrides = ["mmproj=p.gguf", f"{key}={values.get(key, 1)}"]

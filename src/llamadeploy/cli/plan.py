@@ -92,7 +92,7 @@ def _facts(found: "MemoryPlan") -> dict[str, object]:
             {"name": p.name, "needed_mib": p.needed_mib, "free_mib": p.free_mib, "parts": parts}
             for p, parts in zip(assessment.pools, breakdown, strict=True)
         ],
-        "experts": assessment.profile.experts,
+        "experts": "gpu" if assessment.profile.experts is None else assessment.profile.experts,
         "adapted": assessment.adapted,
         "warning": wording.growth(assessment),
     }

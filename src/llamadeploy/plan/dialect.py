@@ -19,10 +19,12 @@ _LIFETIMES: dict[str, tuple[int, int]] = {
     "--spec-draft-n-min": (9222, _NEWEST),
     "--spec-type=draft-mtp": (9222, _NEWEST),
     "--spec-type=draft-simple": (9222, _NEWEST),
+    "--spec-type=ngram-mod": (9222, _NEWEST),
     "--mtmd-batch-max-tokens": (10068, _NEWEST),
     # For its first days, this flag's `mlock` also meant mmap. `mmap+mlock` came with the mend.
     "--load-mode=mmap+mlock": (10213, _NEWEST),
     "--cors-origins": (12651, _NEWEST),
+    "--moe-cache-mib": (12651, _NEWEST),
 }
 
 

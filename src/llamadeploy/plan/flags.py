@@ -11,6 +11,7 @@ from llamadeploy.profile.schema import Draft, Profile
 # Keys whose value is simply the flag's.
 PLAIN_FLAGS = {
     "context": "--ctx-size",
+    "fit_context": "--fit-ctx",
     "max_tokens": "--n-predict",
     "parallel": "--parallel",
     "batch": "--batch-size",
@@ -26,6 +27,7 @@ PLAIN_FLAGS = {
     "reasoning": "--reasoning",
     "sleep_idle": "--sleep-idle-seconds",
 }
+SPEC_TYPES = {"mtp": "draft-mtp", "simple": "draft-simple", "ngram": "ngram-mod"}
 _FOR_IMAGES = {
     "image_min_tokens": "--image-min-tokens",
     "image_max_tokens": "--image-max-tokens",
@@ -99,8 +101,8 @@ def write_flags(
     out.value("threads_batch", "--threads-batch", batch_threads)
     if profile.draft:
         _draft(out, profile.draft, device)
-    if profile.embeddings:
-        out.switch("embeddings", "--embeddings")
+    if not profile.generates:
+        out.switch("use", "--reranking" if profile.use == "rerank" else "--embeddings")
     if profile.jinja is not None:
         out.switch("jinja", "--jinja" if profile.jinja else "--no-jinja")
     kwargs = json.dumps(profile.chat_template_kwargs) if profile.chat_template_kwargs else None
@@ -132,6 +134,8 @@ def _placement(out: _Writer, profile: Profile, device: Device) -> None:
     out.value("override_tensors", "--override-tensor", ",".join(overrides) or None)
     if isinstance(profile.experts, int) and profile.experts:
         out.value("experts", "--n-cpu-moe", profile.experts)
+    out.value("expert_cache", "--moe-cache-mib", profile.expert_cache or None)
+    out.value("split_mode", "--split-mode", profile.split_mode)
 
 
 def _load_mode(out: _Writer, profile: Profile) -> None:
@@ -144,9 +148,9 @@ def _load_mode(out: _Writer, profile: Profile) -> None:
 
 def _draft(out: _Writer, draft: Draft, device: Device) -> None:
     # Builds without --spec-type draft from any draft model that they are given.
-    if draft.type == "mtp" or out.dialect.knows("--spec-type=draft-simple"):
-        out.require("draft", f"--spec-type=draft-{draft.type}")
-        out.value("draft", "--spec-type", f"draft-{draft.type}")
+    if draft.type != "simple" or out.dialect.knows("--spec-type=draft-simple"):
+        out.require("draft", f"--spec-type={SPEC_TYPES[draft.type]}")
+        out.value("draft", "--spec-type", SPEC_TYPES[draft.type])
     out.value("draft.n_max", "--spec-draft-n-max", draft.n_max, older="--draft-max")
     out.value("draft.n_min", "--spec-draft-n-min", draft.n_min, older="--draft-min")
     out.value("draft.p_min", "--spec-draft-p-min", draft.p_min, older="--draft-p-min")

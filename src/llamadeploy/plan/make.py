@@ -61,7 +61,7 @@ def make_plan(
         memlock=wants_mlock(profile),
         expectations=Expectations(
             probes=profile.probes,
-            embeddings=profile.embeddings,
+            embeddings=not profile.generates,
             min_tok_s=profile.min_tok_s,
             partial_offload=isinstance(profile.gpu_layers, int),
         ),

@@ -13,7 +13,7 @@ from llamadeploy.errors import InvalidInput, suggest
 from llamadeploy.profile import catalog, file_keys
 from llamadeploy.profile.imports import noxgle_env
 from llamadeploy.profile.imports.imported import Imported
-from llamadeploy.profile.schema import Profile
+from llamadeploy.profile.schema import DECLINABLE, Profile
 from llamadeploy.report import Reporter
 from llamadeploy.settings import Settings
 from llamadeploy.support import paths, userfile, yamlfile
@@ -38,6 +38,8 @@ class Loaded:
     optional: Role | None = None
     warnings: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()  # how a .env file was read
+    # The keys whose values come from a built-in profile. They give way where they don't fit.
+    wishes: frozenset[str] = frozenset()
 
 
 def load_and_report(
@@ -77,6 +79,7 @@ def load(spec: str, overrides: Sequence[str] = (), user_dirs: Sequence[Path] = (
     merged = Document()
     for layer in (*layers, *map(_override, overrides)):
         merged.values = _merge(merged.values, layer.values)
+        merged.values |= {key: None for key in DECLINABLE if layer.values.get(key, "") is None}
         merged.places |= layer.places
     merged.places[()] = layers[-1].place(())
     try:
@@ -84,11 +87,20 @@ def load(spec: str, overrides: Sequence[str] = (), user_dirs: Sequence[Path] = (
     except ValidationError as error:
         hint = "docs/profile-keys.md and `llamadeploy profiles schema` describe every key."
         raise userfile.explain(error, Profile, merged, _CAUSE, hint) from error
-    draft_file = Path(merged.place(("draft", "model")).rpartition(":")[0])
-    optional: Role | None = "draft" if catalog.is_builtin(draft_file) else None
+    by_user = {key[0] for key in merged.places if key and not _is_builtin(merged, key)}
     return Loaded(
-        name, profile, path, optional, (*warnings, *imported.warnings), tuple(imported.notes)
+        name,
+        profile,
+        path,
+        optional="draft" if _is_builtin(merged, ("draft", "model")) else None,
+        warnings=(*warnings, *imported.warnings),
+        notes=tuple(imported.notes),
+        wishes=frozenset(key for key in merged.values if _is_builtin(merged, (key,))) - by_user,
     )
+
+
+def _is_builtin(document: Document, key: userfile.Key) -> bool:
+    return catalog.is_builtin(Path(document.place(key).rpartition(":")[0]))
 
 
 def is_model(spec: str) -> bool:

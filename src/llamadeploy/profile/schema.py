@@ -1,4 +1,4 @@
-"""The keys of a profile. A key left out leaves llama-server's own default in force."""
+"""The keys of a profile. One that is left out is chosen for the machine, or left to llama.cpp."""
 
 import re
 from pathlib import Path
@@ -21,11 +21,13 @@ from llamadeploy.profile.values import (
     Positive,
     SomeTokens,
     SourceText,
+    SplitMode,
     Switch,
     Text,
     Threads,
     TokenLimit,
     Tokens,
+    Use,
     Word,
 )
 from llamadeploy.server.probes import Probe
@@ -48,6 +50,9 @@ _MANAGED_FLAGS = {
     "-h --help --usage --version --list-devices": "it would exit without serving",
 }
 
+# Left out, these may be found beside the model or inside it. So `null` is kept, and means none.
+DECLINABLE = ("mmproj", "draft")
+
 
 class _Section(BaseModel):
     model_config = ConfigDict(
@@ -59,7 +64,7 @@ class Draft(_Section):
     """Speculative decoding."""
 
     type: DraftType = "mtp"
-    """`mtp` uses a multi-token prediction head; `simple` uses a small ordinary model."""
+    """`mtp` uses a multi-token prediction head, `simple` a small model, `ngram` earlier text."""
     model: SourceText | None = None
     """The draft's file. Leave it out where the MTP head is inside the model."""
     n_max: Count | None = None
@@ -75,6 +80,8 @@ class Draft(_Section):
     def _complete(self) -> "Draft":
         if self.type == "simple" and not self.model:
             raise ValueError("needs a `model` when its type is simple")
+        if self.type == "ngram" and self.model:
+            raise ValueError("can have no `model` when its type is ngram")
         return self
 
 
@@ -93,22 +100,32 @@ class Profile(_Section):
     mmproj: SourceText | None = None
     """The vision projector, given like `model`."""
     draft: Draft | None = None
-    """Speculative decoding."""
+    """Speculative decoding. `null` turns it off, even if the model could draft for itself."""
     alias: Word | None = None
     """The model's name in the API. Default: the profile's name."""
+    use: Use | None = None
+    """What the model is for. Default: `chat`, unless its header shows that it embeds or reranks."""
     embeddings: bool = False
-    """Serve embeddings, not text."""
+    """The same as `use: embeddings`."""
+    auto: bool = True
+    """Choose unset settings for the model and the machine. `false` leaves them to llama.cpp."""
 
     gpu: Gpu = "auto"
     """`auto` requires the GPU wherever there is NVIDIA hardware; `required` does everywhere."""
     gpu_layers: Layers | None = None
     """Layers on the GPU. Left out, llama.cpp puts there as many as fit."""
-    experts: Experts = "gpu"
+    experts: Experts | None = None
     """Where MoE experts go: `auto` fills the GPU; a number keeps that many layers' on the CPU."""
+    expert_cache: Count | None = None
+    """MiB of GPU memory for the most used of the experts that are kept in RAM."""
+    split_mode: SplitMode | None = None
+    """How several GPUs share the model: by `layer`, `row` or `tensor`. `none` uses one GPU."""
     override_tensors: tuple[Annotated[Word, matching(r".+=[\w-]+", "PATTERN=BUFFER")], ...] = ()
     """Further placements, such as `token_embd=CPU`."""
     fit: bool | None = None
     """Let llama.cpp adjust unset values to the free GPU memory, less a margin of 1 GiB."""
+    fit_context: SomeTokens | None = None
+    """The shortest context that `fit` may leave."""
     no_host: bool = False
     """Bypass the pinned host buffer."""
     load_mode: LoadMode | None = None
@@ -218,9 +235,24 @@ class Profile(_Section):
             raise ValueError("`image_min_tokens` is above `image_max_tokens`")
         if len(self.cors_origins) > 1 and {"*", "localhost"} & set(self.cors_origins):
             raise ValueError("`cors_origins` can hold `localhost` or `*` only on its own")
+        if self.embeddings and self.use not in (None, "embeddings"):
+            raise ValueError(f"`embeddings: true` and `use: {self.use}` can't both be chosen")
         if self.gpu_layers == 0 and self.gpu != "off":
             raise ValueError("`gpu_layers: 0` leaves the GPU unused; say so with `gpu: off`")
         return self
+
+    @property
+    def purpose(self) -> Use:
+        """What it is for, by either key."""
+        return self.use or ("embeddings" if self.embeddings else "chat")
+
+    @property
+    def generates(self) -> bool:
+        return self.purpose in ("chat", "agent")
+
+    def declines(self, key: str) -> bool:
+        """Whether it says `null` for one of DECLINABLE."""
+        return key in self.model_fields_set and getattr(self, key) is None
 
     def sources(self) -> dict[Role, Source]:
         texts: dict[Role, str | None] = {

@@ -136,7 +136,9 @@ CacheType = Annotated[
     Literal["f32", "f16", "bf16", "f8_e4m3", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl"],
     BeforeValidator(lower),
 ]
-DraftType = Annotated[Literal["mtp", "simple"], BeforeValidator(lower)]
+DraftType = Annotated[Literal["mtp", "simple", "ngram"], BeforeValidator(lower)]
+Use = Annotated[Literal["chat", "agent", "embeddings", "rerank"], BeforeValidator(lower)]
+SplitMode = Annotated[Literal["layer", "row", "tensor", "none"], BeforeValidator(lower)]
 LoadMode = Annotated[Literal["mmap", "none", "mlock", "mmap+mlock", "dio"], BeforeValidator(lower)]
 Gpu = Annotated[Literal["auto", "required", "off"], BeforeValidator(_switch)]
 Origins = Annotated[

@@ -82,7 +82,7 @@ def tune(
     guessed_from: Plan | None = None,
 ) -> TuneResult:
     """Search for faster settings. The budget runs from when all is fetched to the restore."""
-    if origin.load().profile.embeddings:
+    if not origin.load().profile.generates:
         message = "An embedding model generates nothing to measure."
         raise InvalidInput("invalid-usage", message, "Tune a text or vision model.")
     destination(origin, save_as)  # a bad name must not cost a search

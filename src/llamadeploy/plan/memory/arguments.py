@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from llamadeploy.plan.flags import PLAIN_FLAGS
+from llamadeploy.plan.flags import PLAIN_FLAGS, SPEC_TYPES
 from llamadeploy.plan.memory.model import EXPERTS, MOST_LAYERS, Unknown
 from llamadeploy.profile.schema import Profile
 
@@ -191,10 +191,12 @@ def _keys(profile: Profile) -> Iterator[str]:
         "--gpu-layers": profile.gpu_layers,
         "--override-tensor": ",".join(profile.override_tensors) or None,
         "--n-cpu-moe": profile.experts if isinstance(profile.experts, int) else None,
+        "--moe-cache-mib": profile.expert_cache,
+        "--split-mode": profile.split_mode,
         "--fit": profile.fit,
         "--load-mode": profile.load_mode,
         "--image-max-tokens": profile.image_max_tokens,
-        "--spec-type": draft and f"draft-{draft.type}",
+        "--spec-type": draft and SPEC_TYPES[draft.type],
         "--spec-draft-n-max": draft and draft.n_max,
         "--gpu-layers-draft": draft and draft.gpu_layers,
     }
@@ -203,7 +205,7 @@ def _keys(profile: Profile) -> Iterator[str]:
             yield from (flag, str(value).lower() if isinstance(value, bool) else str(value))
     if profile.experts in ("cpu", "auto"):
         yield "--cpu-moe"
-    if profile.embeddings:
+    if not profile.generates:
         yield "--embeddings"
 
 

@@ -67,6 +67,7 @@ class Model:
     vocabulary: int
     trained_context: int
     window: int
+    experts: int  # in each layer that has any
     experts_used: int
 
     @property
@@ -130,6 +131,7 @@ def describe(shards: Sequence[Header]) -> Model:
         vocabulary=embeddings[1],
         trained_context=max(number(header, "context_length"), 1),
         window=_window(header),
+        experts=number(header, "expert_count", 0),
         experts_used=number(header, "expert_used_count", 0),
     )
 
