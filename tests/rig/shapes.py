@@ -148,6 +148,52 @@ def qwen35(width, kv_heads, experts=None, *, layers):
     return shape
 
 
+def _deepseek2(layers, heads, kv_heads, vocabulary, context, inner, experts, down):
+    """All but the query and how a latent is unpacked. `experts`: used, shared, and their width."""
+    used, shared, expert = experts
+    ends = ("Q4_K", "Q6_K")
+    shape = _start("deepseek2", layers, 2048, heads, kv_heads, 0, vocabulary, context, ends)
+    shape.keys |= {"feed_forward_length": inner, "leading_dense_block_count": 1}
+    shape.keys |= {"attention.kv_lora_rank": 512, "rope.dimension_count": 64}
+    shape.keys["expert_shared_count"] = shared
+    _experts(shape, 64, used, expert)
+    for n in range(layers):
+        shape.add(n, "F32", attn_norm=2048, ffn_norm=2048, attn_kv_a_norm=512)
+        shape.add(n, "Q8_0", attn_kv_a_mqa=(2048, 576))
+        if n:
+            shape.add(n, "F32", ffn_gate_inp=(2048, 64))
+            _feed_forward(shape, n, ("Q4_K", down[n % 2]), 2048, expert, "_exps", 64)
+            _feed_forward(shape, n, ("Q4_K", down[n % 2]), 2048, expert * shared, "_shexp")
+        else:
+            _feed_forward(shape, n, ("Q4_K", down[1]), 2048, inner)
+    return shape
+
+
+def glm47_flash(*, layers):
+    """Its cache holds one latent for each token, which serves as every head's key and value."""
+    shape = _deepseek2(layers, 20, 1, 154880, 202752, 10240, (4, 1, 1536), ("Q4_K", "Q6_K"))
+    sizes = {"key_length": 576, "value_length": 512, "key_length_mla": 256, "value_length_mla": 256}
+    shape.keys |= {f"attention.{key}": value for key, value in sizes.items()}
+    shape.keys |= {"attention.q_lora_rank": 768, "expert_gating_func": 2}
+    for n in range(layers):
+        shape.add(n, "F32", attn_q_a_norm=768)
+        shape.add(n, "Q4_K", attn_q_a=(2048, 768), attn_q_b=(768, 5120), attn_output=(5120, 2048))
+        shape.add(n, "Q8_0", attn_k_b=(192, 512, 20), attn_v_b=(512, 256, 20))
+        if n:
+            shape.add(n, "F32", exp_probs_b__bias=64)
+    return shape
+
+
+def deepseek_v2_lite(*, layers):
+    """As it was converted before the `_mla` keys: its latents are unpacked, and then cached."""
+    shape = _deepseek2(layers, 16, 16, 102400, 163840, 10944, (6, 2, 1408), ("Q5_1", "Q8_0"))
+    shape.keys |= {"attention.key_length": 192, "attention.value_length": 128}
+    shape.keys["attention.q_lora_rank"] = 0  # llama.cpp assumes so only of all 27 layers
+    for n in range(layers):
+        shape.add(n, "Q4_K", attn_q=(2048, 3072), attn_kv_b=(512, 4096), attn_output=(2048, 2048))
+    return shape
+
+
 def _gemma_norms(shape, n, width, head):
     shape.add(n, "F32", attn_norm=width, post_attention_norm=width, attn_q_norm=head)
     shape.add(n, "F32", ffn_norm=width, post_ffw_norm=width)
@@ -283,6 +329,8 @@ SHAPES = {
     "qwen3.5-4b": _like(qwen35, 2560, 4, layers=32),
     "qwen3.5-4b-mmproj": _like(qwen_projector, 2560, layers=24),
     "qwen3.6-35b-a3b": _like(qwen35, 2048, 2, ("Q4_K", "Q5_K"), layers=40),
+    "glm4.7-flash": _like(glm47_flash, layers=47),
+    "deepseek-v2-lite": _like(deepseek_v2_lite, layers=27),
     "gemma3-12b": _like(gemma3, layers=48),
     "gemma4-26b-a4b": _like(gemma4_moe, layers=30),
     "gemma4-26b-a4b-mtp": _like(gemma4_mtp, 2816, 1024, 8192, 16, (8, 2), 1024, layers=4),

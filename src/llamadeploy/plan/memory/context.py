@@ -83,7 +83,7 @@ class LlamaContext:
         for layer, place in self._placed:
             widest = max(layer.feed_forward, self._used(layer) * self.model.width, layer.query)
             size = self.tokens * widest * 9 // 8
-            if not (self.arguments.flash_attention or layer.state):  # its scores, copied as f16
+            if not (self._flash or layer.state):  # its scores, copied as f16
                 size = max(size, self._rows(self._cells(layer) * layer.heads) // 2)
             if (worker := self._worker(place)) != RAM:
                 sizes[worker] = max(sizes[worker], size)
@@ -94,7 +94,7 @@ class LlamaContext:
         return {
             self._worker(place)
             for layer, place in self._placed
-            if layer.unquantized or not self.arguments.flash_attention
+            if layer.unquantized or not self._flash
         } - {RAM}
 
     @cached_property
@@ -102,9 +102,15 @@ class LlamaContext:
         return [(self.model.layers[n], self.layout.layers[n]) for n in self.layers]
 
     @cached_property
+    def _flash(self) -> bool:
+        """Whether it uses flash attention. Left to itself, it does without if a GPU can't."""
+        possible = self.model.cuda_flash_attention or not self.layout.gpus
+        return self.arguments.flash_attention and possible
+
+    @cached_property
     def _masks(self) -> int:
         windows = {self._cells(layer) for layer, _ in self._placed if not layer.state}
-        return sum(windows) * self.tokens * (2 if self.arguments.flash_attention else _FLOAT)
+        return sum(windows) * self.tokens * (2 if self._flash else _FLOAT)
 
     @property
     def _pipelined(self) -> bool:
@@ -142,15 +148,19 @@ class LlamaContext:
         """What it works in, and its copies of the KV cache."""
         if layer.state:
             return self._rows(4 * layer.recurrent_width), 0
-        size = self._rows(layer.query * (5 if self.model.hybrid else 2))  # theirs has a gate
-        if not self.arguments.flash_attention:
+        # A hybrid's query has a gate, and MLA's is put together from two parts.
+        size = self._rows(layer.query * (5 if self.model.hybrid else 3 if layer.latent else 2))
+        if not self._flash:
             size += self._rows(self._cells(layer) * layer.heads)
+            # Values are transposed first, unless the cache was laid out for this.
+            untransposed = layer.latent or layer.value * self.arguments.flash_attention
+            size += 2 * self._all_cells(layer) * untransposed
         if self._worker(place) == RAM:
             return size, 0
         cells, copies = self._all_cells(layer), 0
         if self._cache_place(place) == RAM:
             copies += self._kv_bytes(layer, cells)
-        if self.arguments.flash_attention:  # CUDA's kernels for prompts read only f16
+        if self._flash:  # CUDA's kernels for prompts read only f16
             copies += 2 * cells * layer.key * (self.arguments.cache_type_k != "f16")
             copies += 2 * cells * layer.value * (self.arguments.cache_type_v != "f16")
         return size, copies

@@ -26,7 +26,8 @@ _SLIDING = {
 }
 _HYBRID = ("qwen35", "qwen35moe", "qwen3next")
 _ENCODERS = ("bert", "nomic-bert")
-ARCHITECTURES = frozenset((*_PLAIN.split(), *_SLIDING, *_HYBRID, *_ENCODERS))
+_MLA = ("deepseek2",)
+ARCHITECTURES = frozenset((*_PLAIN.split(), *_SLIDING, *_HYBRID, *_ENCODERS, *_MLA))
 
 EXPERTS = r"\.ffn_(up|down|gate|gate_up)_(ch|)exps"  # what --n-cpu-moe moves
 _BLOCK = re.compile(r"blk\.(\d{1,9})\.")
@@ -45,6 +46,7 @@ class Layer:
     query: int  # widths, in numbers for each token
     key: int
     value: int
+    latent: int  # with MLA, the part of the key that is also the value, and so is cached once
     feed_forward: int
     expert: int
     sliding: bool
@@ -77,6 +79,16 @@ class Model:
     @property
     def hybrid(self) -> bool:
         return self.architecture in _HYBRID
+
+    @property
+    def latent_attention(self) -> bool:
+        """Whether it caches MLA's latents. llama.cpp then wants one type for keys and values."""
+        return any(layer.latent for layer in self.layers)
+
+    @property
+    def cuda_flash_attention(self) -> bool:
+        """Whether CUDA has that kernel for it. It has none for the heads of older MLA files."""
+        return self.architecture not in _MLA or self.latent_attention
 
     @property
     def expert_layers(self) -> list[int]:
@@ -193,12 +205,16 @@ def _layer(
         state = inner * size + (first_dimension("ssm_conv1d") - 1) * channels
     shared = n >= count - number(header, "attention.shared_kv_layers", 0)
     borrows = shared or header.architecture == "gemma4-assistant"
+    # Files from before these keys cache whole keys and values, as any other model does.
+    latent = header.architecture in _MLA and number(header, "attention.key_length_mla", 0)
+    value = kv_heads * head_size("attention.value_length")
     return Layer(
         tensors=tensors,
         heads=heads,
         query=heads * head_size("attention.key_length"),
         key=kv_heads * head_size("attention.key_length"),
-        value=kv_heads * head_size("attention.value_length"),
+        value=0 if latent else value,
+        latent=value if latent else 0,
         feed_forward=first_dimension("ffn_down") or first_dimension("ffn_down_shexp"),
         expert=first_dimension("ffn_down_exps"),
         sliding=sliding,
