@@ -16,7 +16,7 @@ from llamadeploy.errors import Failure, InvalidInput
 from llamadeploy.ops.bench.chat import Sample
 from llamadeploy.ops.bench.figures import TimedRun, summarise
 from llamadeploy.ops.bench.servers import bench_url
-from llamadeploy.ops.bench.workload import Workload
+from llamadeploy.ops.bench.workload import Workload, text
 from llamadeploy.report import Reporter
 
 
@@ -47,11 +47,11 @@ class Peer(BaseHTTPRequestHandler):
         lines = [": a comment", *(f"data: {json.dumps(e)}" for e in events), "data: [DONE]"]
         return self.reply(200, "\n\n".join(lines))
 
-    def reply(self, status, text):
+    def reply(self, status, body):
         self.send_response(status)
-        self.send_header("Content-Type", "text/event-stream" if "data: " in text else "text/plain")
+        self.send_header("Content-Type", "text/event-stream" if "data: " in body else "text/plain")
         self.end_headers()
-        self.wfile.write(text.encode())
+        self.wfile.write(body.encode())
 
 
 @pytest.fixture
@@ -69,8 +69,8 @@ def peer():
 class Warnings(Reporter):
     said = ""
 
-    def warn(self, text):
-        self.said += text
+    def warn(self, line):
+        self.said += line
 
 
 @native_only
@@ -96,8 +96,8 @@ def test_a_deployment_by_name_and_by_url(cli, site, models):
     assert refused["cause"] == "request-refused" and "--key-file" in refused["fix"]
     copied = cli.folder / "key.txt"
     copied.write_text(Path(up["key_file"]).read_text(), "utf-16")  # as PowerShell's `>` saves it
-    text = cli(*by_url, "--key-file", copied, "--clients", 2).stdout
-    assert f"text at {site.url}" in text and "1 from each of 2 clients" in text
+    shown = cli(*by_url, "--key-file", copied, "--clients", 2).stdout
+    assert f"text at {site.url}" in shown and "1 from each of 2 clients" in shown
 
 
 @pytest.mark.slow
@@ -166,6 +166,21 @@ def test_the_arithmetic():
     assert dict(found.spread["generation_tok_s"]) == {"min": 20, "max": 40}
     assert (found.total_tok_s, found.draft_acceptance) == (18, 0.7)
     assert dict(found.cycle_ms) == {"p50": 1750, "p95": 2000}
+
+
+def test_prompts_do_not_go_round_and_ask_for_different_texts():
+    words = text(8000).split()
+    runs = {tuple(words[n : n + 60]) for n in range(len(words) - 60)}
+    assert len(runs) > 0.99 * (len(words) - 60)
+    assert len({text(0).split(maxsplit=1)[1] for _ in range(100)}) > 80
+
+
+@pytest.mark.parametrize(("pieces", "warns"), [(3, False), (12, True)])
+def test_a_draft_that_is_flattered_by_loops_is_pointed_out(peer, pieces, warns):
+    peer.pieces, warnings = pieces, Warnings()
+    peer.ending[0]["timings"] = {"draft_n": 10, "draft_n_accepted": 10}
+    bench_url(peer.url, Workload(runs=1), warnings)
+    assert ("repeat themselves" in warnings.said) == warns
 
 
 def test_defaults_shrink_to_the_context_and_choices_do_not():

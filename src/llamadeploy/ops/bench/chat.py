@@ -1,7 +1,7 @@
 """One streamed answer, timed at the client."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,8 @@ _PATH = "/v1/chat/completions"
 _EXTENSIONS = {"ignore_eos": True, "cache_prompt": False}
 _TEXT_FIELDS = ("content", "reasoning_content", "reasoning")
 
+Message = dict[str, Content]
+
 
 @dataclass(frozen=True)
 class Sample:
@@ -28,6 +30,13 @@ class Sample:
     cached_tokens: int = 0
     drafted: int = 0
     accepted: int = 0
+    text: tuple[str, ...] = ()  # piece by piece, thinking included
+
+    @property
+    def loops(self) -> bool:
+        """Whether it says the same over and over: half of its runs of three pieces came before."""
+        runs = list(zip(self.text, self.text[1:], self.text[2:], strict=False))
+        return 0 < len(set(runs)) <= len(runs) / 2
 
     @property
     def generation_tok_s(self) -> float | None:
@@ -36,9 +45,15 @@ class Sample:
         return (self.tokens - 1) / (self.last_s - self.first_s) if timed else None
 
 
+def mostly_loop(samples: Sequence[Sample]) -> bool:
+    return sum(sample.loops for sample in samples) > len(samples) / 2
+
+
 class Chat:
-    def __init__(self, client: Client) -> None:
+    def __init__(self, client: Client, *, greedy: bool = True) -> None:
+        """Unless `greedy`, the server samples as it does for a client that has no wishes."""
         self.client = client
+        self._sampling = {"temperature": 0} if greedy else {}
         self._http = client.http  # made now, and not while a request is timed
         self._extensions = _EXTENSIONS
 
@@ -53,14 +68,21 @@ class Chat:
         return self.ask(content, 1)
 
     def ask(self, content: Content, tokens: int) -> Sample:
+        return self._send([{"role": "user", "content": content}], tokens, self._extensions)
+
+    def go_on(self, messages: Sequence[Message], tokens: int) -> Sample:
+        """Continue a conversation, of which llama-server may have the start in its cache."""
+        return self._send(messages, tokens, self._extensions | {"cache_prompt": True})
+
+    def _send(self, messages: Sequence[Message], tokens: int, extra: dict[str, bool]) -> Sample:
         body = {
             **({"model": self.client.model} if self.client.model else {}),
-            "messages": [{"role": "user", "content": content}],
+            "messages": messages,
             "max_tokens": tokens,
-            "temperature": 0,
             "stream": True,
             "stream_options": {"include_usage": True},
-            **self._extensions,
+            **self._sampling,
+            **extra,
         }
         url = self.client.url
         try:
@@ -78,6 +100,7 @@ class Chat:
 
     def _time(self, body: dict[str, Any]) -> Sample:
         arrivals: list[float] = []
+        text: list[str] = []
         finished = None
         usage: dict[str, Any] = {}
         timings: dict[str, Any] = {}
@@ -86,8 +109,10 @@ class Chat:
             now = time.perf_counter() - start
             usage, timings = event.get("usage") or usage, event.get("timings") or timings
             for choice in event.get("choices") or ():
-                if any(map((choice.get("delta") or {}).get, _TEXT_FIELDS)):
+                delta = choice.get("delta") or {}
+                if piece := next(filter(None, map(delta.get, _TEXT_FIELDS)), None):
                     arrivals.append(now)
+                    text.append(str(piece))
                 # Not the last text: a token that ends the answer is counted, and has none.
                 if choice.get("finish_reason") and finished is None:
                     finished = now
@@ -102,6 +127,7 @@ class Chat:
             cached_tokens=int((usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0),
             drafted=int(timings.get("draft_n") or 0),
             accepted=int(timings.get("draft_n_accepted") or 0),
+            text=tuple(text),
         )
 
     def _events(self, body: dict[str, Any]) -> Iterator[Any]:

@@ -7,7 +7,7 @@ from functools import partial
 
 from llamadeploy.errors import Failure, InvalidInput
 from llamadeploy.ops.bench import workload as contents
-from llamadeploy.ops.bench.chat import Chat
+from llamadeploy.ops.bench.chat import Chat, mostly_loop
 from llamadeploy.ops.bench.figures import Figures, TimedRun, summarise
 from llamadeploy.ops.bench.workload import Content, Workload
 from llamadeploy.report import Reporter
@@ -79,6 +79,8 @@ def measure(chat: Chat, sized: SizedWorkload, workload: Workload, reporter: Repo
         reporter.warn("The server sent no `usage`, so the numbers of tokens are estimates.")
     if figures.tokens < sized.tokens / 2:
         reporter.warn(f"Answers ended after {figures.tokens} of {sized.tokens} tokens.")
+    if figures.draft_acceptance and mostly_loop([s for run in runs for s in run.samples]):
+        reporter.warn("The answers repeat themselves, which flatters a draft.")
     if figures.prompt_tokens < sized.prompt_tokens * 0.8 and not cycles:
         cut = f"{figures.prompt_tokens:,} of {sized.prompt_tokens:,}"
         reporter.warn(f"The server read only {cut} prompt tokens; its context may be too small.")
@@ -88,7 +90,7 @@ def measure(chat: Chat, sized: SizedWorkload, workload: Workload, reporter: Repo
 def _words_for(prompt_tokens: int, overhead: int | None, chat: Chat) -> int:
     """The words that make that many tokens. It tries, since OpenAI's API can't tokenize."""
     wanted = prompt_tokens - (overhead or _USUAL_OVERHEAD)
-    words = min(wanted // 2, len(contents.FILLER))
+    words = min(wanted // 2, contents.FILLER_WORDS)
     if overhead and words > 0:
         grown = (chat.ask(contents.text(words), 1).prompt_tokens or 0) - overhead
         if grown > 0:

@@ -1,8 +1,10 @@
-"""What a benchmark sends. No two requests start alike, so no cache can answer for the model."""
+"""What a benchmark sends. Requests differ, so that no cache or draft can answer for the model."""
 
 import random
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import cycle, islice
+from itertools import islice
 from typing import Any
 
 from llamadeploy.errors import InvalidInput
@@ -11,11 +13,19 @@ from llamadeploy.server import samples
 Content = str | list[dict[str, Any]]
 
 DEFAULT_SIZES = (512, 128)  # the tokens of a prompt and of an answer
-FILLER = tuple(samples.long_preamble(4096).split())
+_SENTENCES = re.split(r"(?<=\.) ", samples.long_preamble(4096))
+FILLER_WORDS = len(" ".join(_SENTENCES).split())  # in one round of them
 _SPARE = 24  # tokens of context, since a prompt's length is only aimed at
 _FEWEST_TOKENS = 8
-# For servers that can't be told to go on past the end of an answer.
-_TASK = "Now write a very long story, in many chapters, about a journey over the mountains."
+# A server remembers earlier answers, in an n-gram draft and in an expert cache, so each request
+# asks for another text. It is a long one, as a model that is forced past its end starts to loop.
+_TASK = "Now write a very long {}, in many parts, about {} in {}."
+_FORMS = ("story", "essay", "lecture", "report", "letter", "guide", "play", "interview")
+_SUBJECTS = (
+    "trade war music farming medicine crime travel schools sport banking cooking law weather "
+    "marriage mining religion"
+)
+_PLACES = "Rome Japan Egypt Brazil India Canada Spain Kenya China Mexico Norway Greece"
 
 
 @dataclass(frozen=True)
@@ -50,7 +60,15 @@ class Workload:
 def text(words: int) -> str:
     # A number of a fixed length, which takes the same tokens each time.
     head = f"{random.randrange(10**8, 10**9)}."
-    return " ".join([head, *islice(cycle(FILLER), words), _TASK])
+    task = _TASK.format(*map(random.choice, (_FORMS, _SUBJECTS.split(), _PLACES.split())))
+    return " ".join([head, *islice(_filler(), words), task])
+
+
+def _filler() -> Iterator[str]:
+    """Words without end. Each round has another order, since a model would carry a cycle on."""
+    order = random.Random(0)
+    while True:
+        yield from " ".join(order.sample(_SENTENCES, len(_SENTENCES))).split()
 
 
 def frame(size: tuple[int, int]) -> Content:
