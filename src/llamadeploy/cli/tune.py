@@ -26,6 +26,9 @@ def tune(
         str | None, typer.Argument(metavar="[PROFILE]", help="Default: the one that is running.")
     ] = None,
     overrides: options.Overrides = None,
+    use: Annotated[
+        Literal["chat", "agent"] | None, typer.Option("--use", help="What to tune it for.")
+    ] = None,
     budget: Annotated[
         str, typer.Option("--budget", metavar="TIME", help="The most it may take. Default: 10m.")
     ] = "10m",
@@ -52,10 +55,11 @@ def tune(
 
     seconds, settings = _seconds(budget), options.settings_from(context)
     require_local(settings, "tune")
+    overrides = [*(overrides or ()), *([f"use={use}"] if use else [])]
     if profile is None:
-        origin, running = running_origin(settings, overrides or ())
+        origin, running = running_origin(settings, overrides)
     else:
-        origin, running = Origin(profile, overrides or (), settings.profile_dirs), None
+        origin, running = Origin(profile, overrides, settings.profile_dirs), None
     loaded = options.load_profile(origin.spec, overrides, settings)
     path = destination(origin, save_as)
     deployment = LocalDeployment(settings.name)

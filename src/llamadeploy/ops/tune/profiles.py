@@ -14,6 +14,7 @@ from llamadeploy.ops.tune.tunables import Values, as_overrides
 from llamadeploy.plan.plan import Plan
 from llamadeploy.profile import catalog, loader
 from llamadeploy.profile.loader import Loaded
+from llamadeploy.profile.schema import Draft
 from llamadeploy.settings import Settings
 from llamadeploy.support import yamlfile
 
@@ -29,7 +30,9 @@ class Origin:
     user_dirs: Sequence[Path] = ()
 
     def load(self, changes: Values | None = None) -> Loaded:
-        overrides = [*self.overrides, *as_overrides(changes or {})]
+        # Mappings merge, and another kind of draft must not get the keys of the profile's own.
+        cleared = ["draft=null"] if changes and "draft" in changes else []
+        overrides = [*self.overrides, *cleared, *as_overrides(changes or {})]
         return loader.load(self.spec, overrides, self.user_dirs)
 
 
@@ -102,6 +105,8 @@ def _keys(origin: Origin, changes: Values) -> dict[str, Any]:
     whole = keys | loaded.profile.model_dump(mode="json", exclude_unset=True)
     for dotted in (*(text.partition("=")[0].strip() for text in origin.overrides), *changes):
         _copy(dotted.split("."), whole, keys)
+    if changes.get("draft") and loaded.path:  # nulls unset the keys of the draft that it extends
+        keys["draft"] = dict.fromkeys(Draft.model_fields) | keys["draft"]
     return keys
 
 

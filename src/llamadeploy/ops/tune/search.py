@@ -1,7 +1,7 @@
 """The search: one setting at a time, and then reruns of the winner against the original."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import cycle, islice
 from math import exp, log, sqrt
 from statistics import mean, median, stdev
@@ -11,6 +11,7 @@ from pydantic import BaseModel
 
 from llamadeploy.ops.tune.tunables import (
     Best,
+    Placement,
     Tunable,
     TuneFacts,
     Values,
@@ -66,8 +67,10 @@ class Reading:
     prompt_tok_s: float
     ttft_ms: float
     scores: Sequence[float]  # one for each request; higher is better
-    seconds: float  # that the whole trial took
-    cpu_expert_layers: int | None = None
+    seconds: float = 0  # that the whole trial took
+    placement: Placement = field(default_factory=Placement)
+    turn_ms: float | None = None  # an agent's whole turn
+    loops: bool = False  # most answers repeated themselves
 
     @property
     def score(self) -> float:
@@ -80,6 +83,7 @@ class Tried(BaseModel):
     changes: dict[str, Any]
     generation_tok_s: float | None = None
     prompt_tok_s: float | None = None
+    turn_ms: float | None = None
     rejected: str | None = None
 
 
@@ -116,6 +120,12 @@ class Search:
         if held:
             names = ", ".join(tunable.name for tunable in held)
             self.reporter.warn(f"Not searched, since `extra_args` has the last word: {names}.")
+        if self.original.loops:
+            tunables = [tunable for tunable in tunables if not tunable.depends_on_text]
+            self.reporter.warn(
+                "The model's answers repeat themselves, which would flatter speculation and the "
+                "expert cache. Neither is searched."
+            )
         start = None
         while start != self.best and not self.cut_short:
             start = self.best
@@ -141,7 +151,7 @@ class Search:
 
     def _vary(self, tunable: Tunable) -> None:
         base, to_beat = self.facts.values, self.best_reading
-        at = Best({**base, **self.best}, to_beat.cpu_expert_layers)
+        at = Best({**base, **self.best}, to_beat.placement)
         better = []
         for step in tunable.steps(self.facts, at):
             changes = {k: v for k, v in {**self.best, **step}.items() if v != base[k]}
@@ -212,12 +222,17 @@ def seconds_wanted(original: Reading) -> float:
 
 
 def speeds(reading: Reading) -> str:
-    return f"generates {reading.generation_tok_s:.1f} tok/s, reads {reading.prompt_tok_s:.0f}"
+    turn = f", takes {reading.turn_ms / 1000:.1f} s a turn" if reading.turn_ms else ""
+    return f"generates {reading.generation_tok_s:.1f} tok/s, reads {reading.prompt_tok_s:.0f}{turn}"
 
 
 def _measured(changes: Values, reading: Reading) -> Tried:
-    generation, prompt = reading.generation_tok_s, reading.prompt_tok_s
-    return Tried(changes=dict(changes), generation_tok_s=generation, prompt_tok_s=prompt)
+    return Tried(
+        changes=dict(changes),
+        generation_tok_s=reading.generation_tok_s,
+        prompt_tok_s=reading.prompt_tok_s,
+        turn_ms=reading.turn_ms,
+    )
 
 
 def _looks_better(reading: Reading, best: Reading) -> bool:

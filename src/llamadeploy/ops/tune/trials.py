@@ -6,21 +6,23 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
-from typing import Literal, NoReturn
+from dataclasses import dataclass, field, replace
+from typing import NoReturn
 
 from llamadeploy import causes
 from llamadeploy.deploy.local.prepare.memory import capacity
 from llamadeploy.deploy.local.prove import OneModel
+from llamadeploy.deploy.state.records import Proof
 from llamadeploy.errors import Failure, Interrupted
 from llamadeploy.host.detect import detect
 from llamadeploy.ops.bench.chat import Chat
-from llamadeploy.ops.bench.figures import Figures, summarise
-from llamadeploy.ops.bench.measure import SizedWorkload, size_workload
 from llamadeploy.ops.bench.workload import Workload
 from llamadeploy.ops.tune.search import OutOfTime, Reading, Rejected
+from llamadeploy.ops.tune.timing import Goal, Requests, size_requests, time_requests
 from llamadeploy.ops.tune.trial_servers import TrialServers
-from llamadeploy.ops.tune.tunables import TuneFacts, Values
+from llamadeploy.ops.tune.tunables import Placement, TuneFacts, Values
+from llamadeploy.plan.memory.arguments import read_arguments
+from llamadeploy.plan.memory.estimate import MIB, ModelSet, estimate
 from llamadeploy.plan.plan import Footprint, Plan
 from llamadeploy.profile.loader import Loaded
 from llamadeploy.support.threads import in_background
@@ -28,13 +30,7 @@ from llamadeploy.weights.check import check_file
 
 _LEAST_GPU_MIB, _LEAST_RAM_MIB = 256, 512
 _JITTER_MIB = 32
-
-Goal = Literal["both", "generation", "prompt"]
-
-_WEIGHT_OF_GENERATION: dict[Goal, float] = {"both": 2 / 3, "generation": 1, "prompt": 0}
-_RUNS = 3
-# The tokens of a prompt and of an answer. Only a long prompt shows what a large ubatch is worth.
-_ON_GPU, _ON_CPU = (2048, 128), (320, 48)
+_ALL_BUT_EMBEDDINGS = 0.85  # of a model's weights
 
 
 @dataclass(frozen=True)
@@ -65,7 +61,7 @@ class FreeMemory:
 @dataclass(frozen=True)
 class _Original:
     plan: Plan
-    sized: SizedWorkload
+    requests: Requests
     context: int
     spare: FreeMemory
 
@@ -82,25 +78,29 @@ class TrialRunner:
     def begin(self, seconds: float) -> tuple[TuneFacts, Reading]:
         """Measure the original. Its failure is the user's to see, and is not a rejection."""
         start = time.monotonic()
-        with self._trial({}, seconds) as plan:
+        with self._trial({}, seconds) as (plan, proof):
             self.start_seconds = time.monotonic() - start
-            chat = self._chat(plan)
-            sizes = _ON_GPU if plan.device.is_gpu else _ON_CPU
-            sized = size_workload(chat, self.workload, defaults=sizes)
-            figures, scores = self._time(chat, sized)
-            self._original = _Original(plan, sized, self._context_size(plan), self._spare(plan))
-        return self._facts(plan, sized), _reading(plan, figures, scores, start)
+            chat, context = self._chat(plan), self._context_size(plan)
+            agent, on_gpu = self.load({}).profile.purpose == "agent", plan.device.is_gpu
+            requests = size_requests(chat, self.workload, context, agent=agent, on_gpu=on_gpu)
+            reading = time_requests(chat, requests, self.goal)
+            self._original = _Original(plan, requests, context, self._spare(plan))
+        placement = self._placement({}, plan, proof, self._original.spare)
+        seconds = time.monotonic() - start
+        return self._facts(), replace(reading, seconds=seconds, placement=placement)
 
     def measure(self, changes: Values, seconds: float) -> Reading:
         start = time.monotonic()
-        with _rejecting(), self._trial(changes, seconds) as plan:
+        with _rejecting(), self._trial(changes, seconds) as (plan, proof):
             # Left to itself, llama.cpp makes room by shortening the context.
             if (context := self._context_size(plan)) < self._original.context:
                 raise Rejected(f"It leaves room for only {context:,} tokens of context.")
-            figures, scores = self._time(self._chat(plan), self._original.sized)
+            reading = time_requests(self._chat(plan), self._original.requests, self.goal)
+            spare = self._spare(plan)
             if changes:
-                self._require_headroom(self._spare(plan), "It leaves")
-        return _reading(plan, figures, scores, start)
+                self._require_headroom(spare, "It leaves")
+        placement = self._placement(changes, plan, proof, spare)
+        return replace(reading, seconds=time.monotonic() - start, placement=placement)
 
     def fill_seconds(self, changes: Values, reading: Reading) -> float | None:
         """About how long `fill` takes. None if the changes take no more of the GPU's memory."""
@@ -112,32 +112,37 @@ class TrialRunner:
 
     def fill(self, changes: Values, seconds: float) -> None:
         """Fill the context, whose last tokens take memory that start-up did not reserve."""
-        with _rejecting(), self._trial(changes, seconds) as plan:
+        with _rejecting(), self._trial(changes, seconds) as (plan, _):
             in_background(OneModel(self.servers.context, plan).prover().fill_context).result()
 
     @contextmanager
-    def _trial(self, changes: Values, seconds: float) -> Iterator[Plan]:
+    def _trial(self, changes: Values, seconds: float) -> Iterator[tuple[Plan, Proof]]:
         try:
             # In this order, the server is stopped after the alarm is off.
             with ExitStack() as running, _alarm(seconds):
                 plan = self.servers.prepare(self.load(changes))
                 if changes:
                     self._require_planned_headroom(plan)
-                running.enter_context(self.servers.run(plan))
-                yield plan
+                yield plan, running.enter_context(self.servers.run(plan))
         except _Alarm:
             self.servers.stop_leftover()
             raise OutOfTime(f"It was not done after {max(seconds, 0):.0f} s.") from None
 
-    def _time(self, chat: Chat, sized: SizedWorkload) -> tuple[Figures, list[float]]:
-        """The figures, and each run's score. The probes have warmed the server up."""
-        runs = [sized.run(chat) for _ in range(_RUNS)]
-        whole, *each = (
-            summarise(some, chat.client.url, None, assumed_prompt=sized.prompt_tokens, cycles=False)
-            for some in (runs, *([run] for run in runs))
-        )
-        weight = _WEIGHT_OF_GENERATION[self.goal]
-        return whole, [f.generation_tok_s**weight * f.prompt_tok_s ** (1 - weight) for f in each]
+    def _placement(self, changes: Values, plan: Plan, proof: Proof, spare: FreeMemory) -> Placement:
+        weights = sum(weight.size for weight in plan.weights if weight.role != "mmproj") / MIB
+        all_on_gpu = proof.gpu_weights_mib >= weights * _ALL_BUT_EMBEDDINGS
+        if not plan.footprint:
+            return Placement(all_on_gpu=all_on_gpu)
+        room = 0
+        if spare.gpu_mib is not None:
+            no_experts = self.load({**changes, "experts": "cpu", "expert_cache": 0}).profile
+            files = {w.role: [check_file(file.path) for file in w.files] for w in plan.weights}
+            cards = capacity(plan.device, detect()).cards
+            rest = estimate(ModelSet.from_headers(files), read_arguments(no_experts), cards).gpu_mib
+            # One card's, since the estimate counts all of the cache on the first.
+            experts = (plan.footprint.gpu_mib - rest) // len(cards)
+            room = experts + spare.gpu_mib - 2 * _LEAST_GPU_MIB
+        return Placement(plan.footprint.cpu_expert_layers, all_on_gpu, room)
 
     def _require_planned_headroom(self, plan: Plan) -> None:
         original = self._original
@@ -160,13 +165,15 @@ class TrialRunner:
 
     def _chat(self, plan: Plan) -> Chat:
         context = self.servers.context
-        return Chat(context.deployment.client(plan, context.settings.probe_timeout))
+        # Greedy answers are easier to draft than those that clients get.
+        return Chat(context.deployment.client(plan, context.settings.probe_timeout), greedy=False)
 
     def _context_size(self, plan: Plan) -> int:
         props = self.servers.context.deployment.client(plan).get("/props")
         return int(props["default_generation_settings"]["n_ctx"])
 
-    def _facts(self, plan: Plan, sized: SizedWorkload) -> TuneFacts:
+    def _facts(self) -> TuneFacts:
+        plan = self._original.plan
         header = check_file(next(w.path for w in plan.weights if w.role == "model"))
         cores, threads = detect().cores, len(os.sched_getaffinity(0))
         return TuneFacts(
@@ -176,7 +183,10 @@ class TrialRunner:
             hardware_threads=threads if threads <= 2 * cores else cores,
             on_gpu=plan.device.is_gpu,
             has_experts=bool(header.parameter("expert_count")),
-            prompt_tokens=sized.prompt_tokens,
+            prompt_tokens=self._original.requests.prompt_tokens,
+            gpus=plan.device.count or 0,
+            has_mtp_head=bool(header.parameter("nextn_predict_layers")),
+            ram_to_spare=self._original.spare.ram_mib >= _LEAST_RAM_MIB,
         )
 
 
@@ -188,17 +198,6 @@ def _rejecting() -> Iterator[None]:
         if isinstance(failure, Interrupted) or failure.cause in causes.ENDS_EVERY_TRIAL:
             raise
         raise Rejected(f"[{failure.cause}] {failure.message}") from failure
-
-
-def _reading(plan: Plan, figures: Figures, scores: list[float], start: float) -> Reading:
-    return Reading(
-        generation_tok_s=figures.generation_tok_s,
-        prompt_tok_s=figures.prompt_tok_s,
-        ttft_ms=figures.ttft_ms,
-        scores=scores,
-        seconds=time.monotonic() - start,
-        cpu_expert_layers=plan.footprint.cpu_expert_layers if plan.footprint else None,
-    )
 
 
 class _Alarm(BaseException):

@@ -23,8 +23,9 @@ from llamadeploy.ops.tune.search import (
     seconds_wanted,
     speeds,
 )
+from llamadeploy.ops.tune.timing import Goal
 from llamadeploy.ops.tune.trial_servers import trial_servers
-from llamadeploy.ops.tune.trials import Goal, TrialRunner
+from llamadeploy.ops.tune.trials import TrialRunner
 from llamadeploy.ops.tune.tunables import Values, as_overrides
 from llamadeploy.plan.plan import Plan
 from llamadeploy.report import SILENT, Reporter
@@ -37,6 +38,7 @@ _FIGURES = {
     "generation_tok_s": "Generation, tok/s",
     "prompt_tok_s": "Prompt, tok/s",
     "ttft_ms": "First token, ms",
+    "turn_ms": "Whole turn, ms",
 }
 
 _RESTORE_SLACK = 1.5
@@ -163,7 +165,7 @@ def _gains_of(reruns: Reruns) -> dict[str, Gain]:
         before, after = (median(getattr(reading, name) for reading in side) for side in sides)
         return Gain(before=before, after=after, ratio=round(after / before, 3))
 
-    return {name: gain(name) for name in _FIGURES}
+    return {name: gain(name) for name in _FIGURES if getattr(reruns.before[0], name)}
 
 
 def _fill(
