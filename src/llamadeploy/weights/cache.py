@@ -4,8 +4,9 @@ from pathlib import Path
 
 from llamadeploy.errors import Failure
 from llamadeploy.weights.cache_index import Pin, RemoteFile
+from llamadeploy.weights.file_names import choose_file
 from llamadeploy.weights.hub_variables import require_readable
-from llamadeploy.weights.source import HubSource, Role, choose_file, shard_names
+from llamadeploy.weights.source import HubSource, Role, shard_names
 
 PARTIAL = ".llamadeploy.incomplete"
 

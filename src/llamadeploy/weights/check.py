@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from llamadeploy.errors import Failure
+from llamadeploy.weights.convert import refuse_unconverted
 from llamadeploy.weights.header import BadHeader, Header, read_header
 from llamadeploy.weights.header_cache import remembered
-from llamadeploy.weights.source import CONVERT_IT
 from llamadeploy.weights.weight import Weight
 
 _FETCH_AGAIN = "Download it again, or give the profile an hf:// source and let llamadeploy do it."
+_DRAFT_ARCHITECTURES = ("dflash", "eagle3", "gemma4-assistant")
 
 
 def check_weights(weights: Sequence[Weight]) -> None:
@@ -26,13 +27,13 @@ def check_headers(weights: Sequence[tuple[Weight, Header]]) -> None:
     by_role = {weight.role: weight for weight, _ in weights}
     if "model" in headers and "mmproj" in headers:
         wanted = headers["model"].parameter("embedding_length")
-        given = _projector_width(headers["mmproj"])
+        given = projector_width(headers["mmproj"])
         if _is_width(wanted) and _is_width(given) and wanted != given:
             raise Failure(
                 "mmproj-mismatch",
                 f"{by_role['mmproj'].path} is for a model of width {given}, "
                 f"but {by_role['model'].path.name} has width {wanted}.",
-                "Use the mmproj published with this very model, or remove `mmproj`.",
+                "Use the mmproj published with this very model, or set `mmproj: null`.",
             )
 
 
@@ -62,8 +63,7 @@ def check_file(path: Path) -> Header:
 def require_file(path: Path, role: str, split: bool) -> None:
     if path.is_file():
         return
-    if any(path.glob("*.safetensors")):
-        raise Failure("model-unsupported", f"{path} holds safetensors, not GGUF.", CONVERT_IT)
+    refuse_unconverted(path, [file.name for file in path.glob("*")])
     if path.exists():
         problem, fix = "is not a file", "Name the .gguf file itself."
     elif path.is_symlink():
@@ -75,6 +75,16 @@ def require_file(path: Path, role: str, split: bool) -> None:
     else:
         problem, fix = "does not exist", "Check the path; it counts from the profile's folder."
     raise Failure("model-missing", f"`{role}`: {path} {problem}.", fix)
+
+
+def side_file_kind(header: Header) -> str | None:
+    """What a file is, if its header shows that it can't be served as a model."""
+    kinds = {"adapter": "a LoRA adapter", "imatrix": "an importance matrix"}
+    if header.architecture == "clip":
+        return "a projector"
+    if header.architecture in _DRAFT_ARCHITECTURES:
+        return "a draft"
+    return kinds.get(header.metadata.get("general.type", ""))
 
 
 def _check_weight(weight: Weight, header: Header) -> None:
@@ -92,13 +102,16 @@ def _check_weight(weight: Weight, header: Header) -> None:
             f"`{weight.role}`: {weight.path} is {what}.",
             "`mmproj` takes the projector, and `model` the language model.",
         )
+    if weight.role == "model" and (kind := side_file_kind(header)):
+        message = f"`model`: {weight.path} is {kind}."
+        raise Failure("model-unsupported", message, "Name the model that it was made for.")
 
 
 def _is_width(value: object) -> bool:
     return type(value) is int and value > 0
 
 
-def _projector_width(header: Header) -> object:
+def projector_width(header: Header) -> object:
     """The text model's width, which upstream's converter records in a projector.
 
     Older LLaVA-style files, which have no `general.type`, mean something else by this key.

@@ -1,5 +1,6 @@
 """Parsed headers, kept on disk: a large vocabulary takes a third of a second to walk through."""
 
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
@@ -28,20 +29,21 @@ def remembered(key: str, read: Callable[[], Header]) -> Header:
     """A header, read once for a `key` that changes with the file. A bad cache only costs time."""
     name = files.short_hash(f"{__version__} {key}".encode(errors="replace"), 32)
     path = paths.cache_dir() / "headers" / f"{name}.json"
-    slot = _in_memory(path)
-    if not slot:
-        try:
-            slot.append(_load(path))
-        except (OSError, ValueError):
-            slot.append(read())
-            with suppress(OSError, ValueError):
-                _save(path, slot[0])
+    slot, lock = _in_memory(path)
+    with lock:  # profiles that are ranked side by side may share a file
+        if not slot:
+            try:
+                slot.append(_load(path))
+            except (OSError, ValueError):
+                slot.append(read())
+                with suppress(OSError, ValueError):
+                    _save(path, slot[0])
     return slot[0]
 
 
 @lru_cache(_KEPT)
-def _in_memory(path: Path) -> list[Header]:
-    return []
+def _in_memory(path: Path) -> tuple[list[Header], threading.Lock]:
+    return [], threading.Lock()
 
 
 def _load(path: Path) -> Header:

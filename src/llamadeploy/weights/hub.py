@@ -7,6 +7,7 @@ import shutil
 import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
@@ -14,7 +15,8 @@ from llamadeploy.errors import Failure
 from llamadeploy.support import files
 from llamadeploy.weights import hub_variables
 from llamadeploy.weights.cache_index import Pin, RemoteFile
-from llamadeploy.weights.source import HubSource, Role, choose_file, shard_names
+from llamadeploy.weights.file_names import choose_file
+from llamadeploy.weights.source import HubSource, Role, is_plain, shard_names
 
 if TYPE_CHECKING:
     from httpx2 import Response  # the client's session is of this library
@@ -26,19 +28,34 @@ _PAUSES = (0, 1, 2, 3)  # seconds before each further try, of those in a row tha
 _LONGEST_PAUSE = 60  # a Hub that asks for more is not waited for
 
 
+@dataclass(frozen=True)
+class Listing:
+    commit: str
+    names: tuple[str, ...]
+
+
 def resolve(source: HubSource, role: Role) -> Pin:
     """Ask which commit and files a source stands for today."""
+    if source.file:
+        return pin_file(source.repo, source.branch, source.file)
+    listing = list_files(source)
+    return pin_file(source.repo, listing.commit, choose_file(source, role, listing.names))
+
+
+def list_files(source: HubSource) -> Listing:
     import huggingface_hub as hub
 
-    name, revision = source.file, source.branch
-    if not name:
-        with _explained(source):
-            info = hub.model_info(source.repo, revision=revision, timeout=_timeout("ETAG"))
-        name = choose_file(source, role, (file.rfilename for file in info.siblings or ()))
-        revision = info.sha or revision
+    with _explained(source):
+        info = hub.model_info(source.repo, revision=source.branch, timeout=_timeout("ETAG"))
+    names = (file.rfilename for file in info.siblings or ())
+    return Listing(info.sha or source.branch, tuple(filter(is_plain, names)))
+
+
+def pin_file(repo: str, revision: str, name: str) -> Pin:
+    """A file's commit, with the size and hash of each of its shards."""
     found = []
     for shard in shard_names(name):
-        revision, file = describe(HubSource(source.repo, revision, shard))
+        revision, file = describe(HubSource(repo, revision, shard))
         found.append(file)
     return Pin(commit=revision, files=tuple(found))
 

@@ -1,13 +1,10 @@
 """Where a model file comes from: a local path, or a repository on the Hub."""
 
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Literal
 from urllib.parse import parse_qs, unquote
-
-from llamadeploy.errors import Failure
 
 Role = Literal["model", "mmproj", "draft"]
 
@@ -46,6 +43,10 @@ class HubSource:
         return self.revision if re.fullmatch("[0-9a-f]{40}", self.revision or "") else None
 
     @property
+    def names_only_a_repo(self) -> bool:
+        return not (self.file or self.quant)
+
+    @property
     def branch(self) -> str:
         """The revision as the Hub's client takes it; `refs/pr/1` is written `refs%2Fpr%2F1`."""
         return unquote(self.revision or "main")
@@ -72,7 +73,7 @@ def _hub_source(text: str) -> HubSource:
         text = str(_linked(link))
     match = _HUB.fullmatch(text.rstrip("/"))
     source = HubSource(**match.groupdict()) if match else None
-    if not (source and _is_plain(source.branch) and _is_plain(source.file or "any")):
+    if not (source and is_plain(source.branch) and is_plain(source.file or "any")):
         raise ValueError(
             "should be a path, hf://owner/repo@COMMIT/file.gguf, hf://owner/repo:Q4_K_M "
             "or a model's link on huggingface.co"
@@ -91,7 +92,7 @@ def _linked(link: re.Match[str]) -> HubSource:
     return HubSource(link["repo"], revision, file or None)
 
 
-def _is_plain(name: str) -> bool:
+def is_plain(name: str) -> bool:
     """Whether a revision or a file's name is safe as a path in the cache."""
     odd = re.search(r"[\x00-\x1f]|\s\Z", name)
     return not (odd or {"", ".", ".."} & set(name.split("/")))
@@ -104,35 +105,3 @@ def shard_names(name: str) -> list[str]:
         return [name]
     numbers = range(1, int(shard["count"]) + 1)
     return [f"{shard['stem']}-{n:05}-of-{shard['count']}.gguf" for n in numbers]
-
-
-def choose_file(source: HubSource, role: Role, listing: Iterable[str]) -> str:
-    """The one file in a repository that `:QUANT`, or the lack of it, can mean."""
-    names = sorted(listing)
-    ggufs = sorted({shard_names(name)[0] for name in names if name.endswith(".gguf")})
-    if not ggufs and any(name.endswith(".safetensors") for name in names):
-        raise Failure("model-unsupported", f"{source} holds safetensors, not GGUF.", CONVERT_IT)
-    candidates = [name for name in ggufs if _role_of(name) == role]
-    if role == "draft" and not candidates:  # a small ordinary model can draft too
-        candidates = [name for name in ggufs if _role_of(name) == "model"]
-    quant = re.compile(rf"(^|[-./_]){re.escape(source.quant or '')}[-./]", re.IGNORECASE)
-    matches = [name for name in candidates if not source.quant or quant.search(name)]
-    if len(matches) == 1:
-        return matches[0]
-    fix = f"Name one in full: {HubSource(source.repo, source.revision)}/FILE"
-    if matches:
-        raise Failure("quant-ambiguous", f"{source} could mean any of these files.", fix, matches)
-    if candidates:
-        raise Failure("hub-not-found", f"{source} matches none of these files.", fix, candidates)
-    raise Failure(
-        "hub-not-found", f"{source} holds no GGUF {role}.", "Check the repository's name."
-    )
-
-
-def _role_of(name: str) -> Role | None:
-    base = PurePosixPath(name).name.lower()
-    if "imatrix" in base:
-        return None
-    if "mmproj" in base:
-        return "mmproj"
-    return "draft" if base.startswith("mtp-") or name.lower().startswith("mtp/") else "model"

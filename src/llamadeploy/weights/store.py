@@ -21,6 +21,7 @@ from llamadeploy.weights.weight import Weight, WeightFile
 _SPARE_DISK = 200_000_000
 
 PinFinder = Callable[[HubSource, Role], Pin | None]
+Resolver = Callable[[HubSource, Role], Pin]
 
 
 @dataclass(frozen=True)
@@ -48,12 +49,13 @@ def locate(
     update: bool = False,
     record: bool = True,
     check_disk: bool = True,
+    resolve: Resolver = hub.resolve,
     offline: PinFinder = cache.find_pin,
 ) -> list[Located]:
     """Find every file, and check that there is disk space for it, downloading nothing.
 
-    The network is asked only about sources never seen before, or all of them with `update`.
-    If it can't be reached, `offline` is.
+    `resolve` is asked only about sources never seen before, or all of them with `update`.
+    If it can't reach the Hub, `offline` is.
     """
     found = []
     for role, source in sources.items():
@@ -61,8 +63,8 @@ def locate(
             found.append(Located(_local(role, source), source))
         elif str(source) == SMOLLM:
             found.append(Located(expected(role, source), source))
-        elif (pin := _pin(source, role, optional == role, update, record, offline)).files:
-            found.append(Located(_pinned(role, source, pin), source, pin))
+        elif (pin := _pin(source, role, optional == role, update, record, resolve, offline)).files:
+            found.append(pinned(role, source, pin))
         else:
             reporter.warn(f"The {role} file is gone from the Hub, so it is left out: {source}")
     check_weights([item.weight for item in found if isinstance(item.source, Path)])
@@ -73,7 +75,7 @@ def locate(
 
 def headers(located: Sequence[Located]) -> dict[Role, tuple[Header, ...]]:
     """Each shard's header, checked as the whole file will be. Nothing else is downloaded."""
-    found = {item.weight.role: _headers_of(item) for item in located}
+    found = {item.weight.role: headers_of(item) for item in located}
     check_headers([(item.weight, found[item.weight.role][0]) for item in located])
     return found
 
@@ -96,7 +98,7 @@ def expected(role: Role, source: Source) -> Weight:
     elif str(source) == SMOLLM:
         commit, paths = source.commit, [smollm.path()]
     elif (pin := known_pin(role, source)) and pin.files:
-        return _pinned(role, source, pin)
+        return pinned(role, source, pin).weight
     else:
         commit = source.commit if source.file else None
         names = shard_names(source.file or f"{source.quant or role}.gguf")
@@ -128,16 +130,23 @@ def _local(role: Role, path: Path) -> Weight:
     return Weight(role=role, source=str(path), files=tuple(files))
 
 
-def _pinned(role: Role, source: HubSource, pin: Pin) -> Weight:
+def pinned(role: Role, source: HubSource, pin: Pin) -> Located:
     files = [
         WeightFile(path=cache.link_path(source.repo, pin.commit, file.name), size=file.size)
         for file in pin.files
     ]
-    return Weight(role=role, source=str(source), commit=pin.commit, files=tuple(files))
+    weight = Weight(role=role, source=str(source), commit=pin.commit, files=tuple(files))
+    return Located(weight, source, pin)
 
 
 def _pin(
-    source: HubSource, role: Role, optional: bool, update: bool, record: bool, offline: PinFinder
+    source: HubSource,
+    role: Role,
+    optional: bool,
+    update: bool,
+    record: bool,
+    resolve: Resolver,
+    offline: PinFinder,
 ) -> Pin:
     pin = None if update else known_pin(role, source)
     if pin and (pin.files or optional):
@@ -146,7 +155,7 @@ def _pin(
     if not update and source.commit and source.file and (pin := cache.find_pin(source, role)):
         return pin
     try:
-        pin = hub.resolve(source, role)
+        pin = resolve(source, role)
     except Failure as failure:
         if optional and failure.cause == causes.HUB_NOT_FOUND:
             pin = Pin(commit=source.branch, files=())
@@ -179,7 +188,7 @@ def _fetch(item: Located, reporter: Reporter) -> Weight:
     return item.weight.model_copy(update={"files": files})
 
 
-def _headers_of(item: Located) -> tuple[Header, ...]:
+def headers_of(item: Located) -> tuple[Header, ...]:
     source, pin = item.source, item.pin
     if isinstance(source, Path):
         return tuple(check_file(file.path) for file in item.weight.files)
