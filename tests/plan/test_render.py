@@ -33,6 +33,10 @@ threads: 1
 threads_batch: 2
 save_slots: true
 jinja: false
+pooling: cls
+lora: [{path: "a,b.gguf", scale: -0.5}, c.gguf]
+sampling: {temperature: 0, top_k: -1, top_p: 1, min_p: 0.00001, repeat_penalty: 1.1, seed: -1,
+  presence_penalty: -1, frequency_penalty: 1, repeat_last_n: 1k, dry_multiplier: 0.8}
 """
 
 
@@ -104,9 +108,9 @@ def test_every_key_changes_the_plan(tmp_path):
         "chat_template_file": tmp_path / "t.jinja", "chat_template_kwargs": "{a: 1}",
         "extra_args": "[--a]", "probes": "[{prompt: a, expect: b}]", "llama_ref": "b12000",
         "image": "a:b", "bind": "::1", "cors_origins": "https://a.example", "use": "rerank",
-        "split_mode": "row", "auto": "false",
+        "split_mode": "row", "auto": "false", "sampling": "{seed: 1}", "pooling": "cls",
     }  # fmt: skip
-    about_the_file = {"extends", "description", "deprecated", "gpu", "auto"}
+    about_the_file = {"extends", "description", "deprecated", "gpu", "auto", "adjustable"}
     base = plan_for("m.gguf", overrides=["mmproj=p.gguf"], target="sm_86")
     for key in Profile.model_fields.keys() - about_the_file:
         overrides = ["mmproj=p.gguf", f"{key}={values.get(key, 1)}"]

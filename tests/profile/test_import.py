@@ -109,10 +109,11 @@ def test_every_key_reaches_the_profile_and_its_yaml(env, tmp_path):
 def test_unset_keys_take_the_launchers_defaults_and_say_so(env):
     imported = env("MODEL=o/r:Q4_K_M\nCTX=\n")
     wanted = {"context": 65536, "gpu_layers": 40, "experts": "cpu", "cache_type_v": "q4_0"}
-    wanted |= {"load_mode": "mlock", "fit": False, "jinja": True}
+    wanted |= {"load_mode": "mlock", "fit": False, "jinja": True, "auto": False, "mmproj": None}
     assert wanted.items() <= imported.values.items()
     assert not imported.values.keys() & {"bind", "threads", "draft", "image_max_tokens"}
     assert "CTX=65536" in said(imported) and "only this machine" in imported.warnings[0]
+    assert env("MODEL=o/r:Q8_0\nSPEC_TYPE=ngram-mod").values["draft"] == {"type": "ngram"}
 
 
 @pytest.mark.parametrize(
@@ -282,12 +283,14 @@ def test_a_docker_run_line(tmp_path, monkeypatch):
     (tmp_path / "vars").write_text(f"LLAMA_ARG_N_PARALLEL=3\nDB_PASSWORD={SECRET}\n")
     imported = command.read(
         f"""$ sudo docker run -itd --rm --gpus '"device=1"' --shm-size=2g -u $(id -u) \\
+          -e LLAMA_ARG_STATIC_PATH=/data/ui \\
           -p127.0.0.1:9000:80 -p 22:22 -v "$(pwd)/my models":/data:ro -v old:/root/.cache \\
           --mount type=bind,src=$HOME/vision,target=/data/v --env-file vars \\
           -e LLAMA_ARG_CTX_SIZE=8k -e LLAMA_ARG_NO_MMAP=1 -e LLAMA_ARG_TOP_K=9 -e TZ=UTC \\
           -e HF_TOKEN={SECRET} -e LLAMA_API_KEY={SECRET} \\
           ghcr.io/ggml-org/llama.cpp:server-cuda-b9500 --model=/data/m.gguf -mm /data/v/p.gguf \\
-          --host 0.0.0.0 --port 80 -fa --n_gpu_layers -1 --temp=0.2 --seed -1 --api-key $UNSET_KEY
+          --host 0.0.0.0 --port 80 -fa --n_gpu_layers -1 --temp=0.2 --seed -1 \\
+          --typical 0.9 --api-key $UNSET_KEY
         """,
         tmp_path,
     )
@@ -299,13 +302,15 @@ def test_a_docker_run_line(tmp_path, monkeypatch):
         "context": 8192,
         "parallel": 3,
         "flash_attention": "on",
-        "env": {"LLAMA_ARG_TOP_K": "9"},
-        "extra_args": ["--temp", "0.2", "--seed", "-1"],
+        "auto": False,
+        "sampling": {"temperature": 0.2, "top_k": 9, "seed": -1},
+        "env": {"LLAMA_ARG_STATIC_PATH": f"{tmp_path}/my models/ui"},
+        "extra_args": ["--typical", "0.9"],
         "llama_ref": "b9500",
         "port": 9000,
         "bind": "127.0.0.1",
     }
-    left_out = "--rm --gpus --shm-size 22:22 TZ HF_TOKEN DB_PASSWORD --api-key server-cuda --temp"
+    left_out = "--rm --gpus --shm-size 22:22 TZ HF_TOKEN DB_PASSWORD --api-key server-cuda --typi"
     assert [word for word in left_out.split() if word not in said(imported)] == []
     assert SECRET not in imported.as_yaml()
 
@@ -324,8 +329,31 @@ def test_a_docker_run_line(tmp_path, monkeypatch):
             {"experts": "cpu", "override_tensors": ["a=CPU", "b=CPU"]},
         ),
         ("-m /m -md /d --draft 8", {"draft": {"type": "simple", "model": "/d", "n_max": 8}}),
-        ("docker run -v /w:/x i -m /x/m --lora /x/l", {"extra_args": ["--lora", "/w/l"]}),
-        ("-m /m --spec-type ngram-mod", {"extra_args": ["--spec-type", "ngram-mod"]}),
+        (
+            "docker run -v /w:/x i -m /x/m --lora /x/l,/x/k --lora-scaled /x/j:2",
+            {"lora": [{"path": "/w/l"}, {"path": "/w/k"}, {"path": "/w/j", "scale": 2}]},
+        ),
+        ("-m /m --lora-scaled /l -0.5", {"lora": [{"path": "/l", "scale": -0.5}]}),
+        (
+            "docker run -v /w:/x i -m /x/m --control-vector-scaled /x/a:1,/x/b:-1",
+            {"extra_args": ["--control-vector-scaled", "/w/a:1,/w/b:-1"]},
+        ),
+        ("-m /m --spec-type ngram-mod --draft 8", {"draft": {"type": "ngram"}}),
+        ("-m /m --spec-type ngram-cache", {"extra_args": ["--spec-type", "ngram-cache"]}),
+        (
+            "-m /m --spec-type ngram-mod,draft-mtp",
+            {"draft": {"type": "mtp"}, "extra_args": ["--spec-type", "ngram-mod"]},
+        ),
+        ("-m /m -a 'b, c' -a a", {"alias": ["b", "c", "a"]}),
+        ("-m /m --embedding --pooling cls", {"embeddings": True, "pooling": "cls"}),
+        ("-m /m --embedding --pooling rank", {"use": "rerank"}),
+        ("LLAMA_ARG_RERANKING=1 llama-server -m /m --embedding", {"use": "rerank"}),
+        ("-m /m --pooling mean", {"extra_args": ["--pooling", "mean"]}),
+        (
+            "-m /m -sm row -fitc 8192 --moe-cache-mib 900",
+            {"split_mode": "row", "fit_context": 8192, "expert_cache": 900},
+        ),
+        ("-hf o/r:Q8_0 --no-mmproj", {"mmproj": None, "auto": False}),
         ("docker run --net=host my/own:1 llama-server -m /m --host ::", {"bind": "::"}),
         ("docker run -p 81:8080 my/own:1 -s -m /m", {"image": "my/own:1", "port": 81}),
         ("docker run -v /w:/x i sh -c 'cd /x; ./llama-server -m a'", {"model": "/w/a"}),
@@ -351,6 +379,9 @@ def test_other_commands(text, expected):
         ("llama-server -m a; llama-server -m b", "second server"),
         ("llama-server -m a --chat-template-kwargs {a:1}", "not JSON"),
         ("llama-server --models-dir x", "router"),
+        ("llama-server -m a --lora my adapter.gguf", "--lora: it takes one value"),
+        ("llama-server -m a --lora-scaled l:half", "`lora.0.scale` is 'half'"),
+        ("llama-server -m a --top-p 95", "--top-p: `sampling.top_p`"),
         ("docker run --rm other/engine serve x", "not llama-server"),
     ],
 )
@@ -394,7 +425,11 @@ PROFILES = st.fixed_dictionaries(
         "cache_type_k": st.sampled_from(["q8_0", "bf16"]),
         "poll": st.integers(0, 100),
         "chat_template_kwargs": st.dictionaries(st.text(), st.booleans() | st.text(), max_size=2),
-        "extra_args": st.sampled_from([["--top-k", "20"], ["--swa-full", "--seed", "-1"]]),
+        "extra_args": st.sampled_from([["--typical", "1"], ["--swa-full", "--keep", "-1"]]),
+        "sampling": st.fixed_dictionaries({}, optional={"top_p": st.floats(0, 1), "seed": COUNTS}),
+        "lora": st.lists(PATHS | st.fixed_dictionaries({"path": PATHS, "scale": COUNTS})),
+        "split_mode": st.just("layer"),
+        "fit_context": COUNTS,
         "port": st.integers(1, 65535),
         "bind": st.sampled_from(["0.0.0.0", "::1"]),
     },
@@ -423,9 +458,9 @@ def test_the_commands_take_a_file_named_just_env(cli):
     assert shown["name"] == cli.folder.name and "need an API key" in cli.said
     assert cli.json("profiles", "show", "new.yaml")["profile"] == shown["profile"]
     child = load(str(cli.profile("child", extends=".env", context=64))).profile
-    assert (child.context, child.batch) == (64, 640)
-    pasted = cli.json("profiles", "import", "--command", "llama-server -m /m.gguf --top-k 2")
-    assert pasted["profile"]["extra_args"] == ["--top-k", "2"] and pasted["notes"]
+    assert (child.context, child.batch, child.auto) == (64, 640, False)
+    pasted = cli.json("profiles", "import", "--command", "llama-server -m /m.gguf --keep 2")
+    assert pasted["profile"]["extra_args"] == ["--keep", "2"] and pasted["notes"]
     assert cli.fails("profiles", "import", code=2)["cause"] == "invalid-usage"
 
 

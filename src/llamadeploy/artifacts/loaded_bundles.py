@@ -48,7 +48,7 @@ def write(loaded: LoadedBundles) -> None:
 
 def drafts() -> list[Path]:
     """The files of a load under way. With the lock held, they are what a killed one has left."""
-    return [*folder().glob(f"*/.*{DRAFT}"), *cache.root().glob(f"*/blobs/.*{DRAFT}")]
+    return [*folder().rglob(f".*{DRAFT}"), *cache.root().glob(f"*/blobs/.*{DRAFT}")]
 
 
 @contextmanager

@@ -47,19 +47,21 @@ def _old_files(plans: list[Plan]) -> list[Leftover]:
     parts = [part for plan in plans for part in plan.parts]
     kept = {path for bundle in loaded_bundles.read().bundles.values() for path in bundle.files}
     kept |= {p.image for part in parts for p in part.expectations.probes or () if p.image}
+    kept |= {mount.source for plan in plans for mount in plan.files if mount.is_users}
     in_use = (weight for plan in (*plans, *parts) for weight in plan.weights)
     return [
         Leftover(unused.name_of(path), unused.size_of(path), partial(_remove_file, path))
         for path in (*unused.find(in_use), *loaded_bundles.drafts())
-        if path not in kept
+        if kept.isdisjoint((path, *path.parents))
     ]
 
 
 def _remove_file(path: Path) -> None:
     unused.remove(path)
-    if path.parent.parent == loaded_bundles.folder():
-        with suppress(OSError):  # it holds further shards
-            path.parent.rmdir()
+    with suppress(OSError):  # it holds further files
+        for folder in path.parents:
+            if loaded_bundles.folder() in folder.parents:
+                folder.rmdir()
 
 
 def _old_builds(plans: list[Plan]) -> list[Leftover]:

@@ -52,7 +52,7 @@ def show(
     from llamadeploy.support import yamlfile
 
     loaded = options.load_profile(profile, overrides, options.settings_from(context))
-    values = loaded.profile.model_dump(mode="json", exclude_unset=True, exclude={"extends"})
+    values = loaded.profile.as_values()
     if as_json:
         output.json_result({"name": loaded.name, "path": loaded.path, "profile": values})
     else:
@@ -78,7 +78,7 @@ def check(
     loaded = [options.load_profile(spec, overrides, settings) for spec in names]
     for each in loaded:
         for key, path in audit.missing_files(each.profile):
-            output.reporter.warn(f"{each.name}: `{key}`: {path} is not on this machine.")
+            output.reporter.warn(f"{each.name}: {key}: {path} is not on this machine.")
     lookups = audit.look_up(loaded) if remote else []
     facts = {"profiles": [each.name for each in loaded], "files": [x.model_dump() for x in lookups]}
     if bad := [lookup for lookup in lookups if lookup.cause]:

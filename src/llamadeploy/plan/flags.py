@@ -1,12 +1,13 @@
 """Spelling a profile as arguments for the llama-server in hand."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
-from llamadeploy.errors import Failure
+from llamadeploy.errors import Failure, InvalidInput
 from llamadeploy.plan.dialect import Dialect, first_build_with
 from llamadeploy.plan.plan import Device
-from llamadeploy.profile.schema import Draft, Profile
+from llamadeploy.profile import file_keys
+from llamadeploy.profile.schema import Adapter, Draft, Profile
 
 # Keys whose value is simply the flag's.
 PLAIN_FLAGS = {
@@ -26,6 +27,7 @@ PLAIN_FLAGS = {
     "context_checkpoints": "--ctx-checkpoints",
     "reasoning": "--reasoning",
     "sleep_idle": "--sleep-idle-seconds",
+    "pooling": "--pooling",
 }
 SPEC_TYPES = {"mtp": "draft-mtp", "simple": "draft-simple", "ngram": "ngram-mod"}
 _FOR_IMAGES = {
@@ -101,8 +103,13 @@ def write_flags(
     out.value("threads_batch", "--threads-batch", batch_threads)
     if profile.draft:
         _draft(out, profile.draft, device)
+    if profile.lora:
+        _adapters(out, profile.lora)
+    for key, value in profile.sampling or ():
+        flag = "--temp" if key == "temperature" else f"--{key.replace('_', '-')}"
+        out.value(f"sampling.{key}", flag, value)
     if not profile.generates:
-        out.switch("use", "--reranking" if profile.use == "rerank" else "--embeddings")
+        out.switch("use", "--reranking" if profile.purpose == "rerank" else "--embeddings")
     if profile.jinja is not None:
         out.switch("jinja", "--jinja" if profile.jinja else "--no-jinja")
     kwargs = json.dumps(profile.chat_template_kwargs) if profile.chat_template_kwargs else None
@@ -144,6 +151,17 @@ def _load_mode(out: _Writer, profile: Profile) -> None:
     else:
         for flag in _OLD_LOAD_MODES[profile.load_mode or "mmap"]:
             out.switch("load_mode", flag)
+
+
+def _adapters(out: _Writer, adapters: Sequence[Adapter]) -> None:
+    """One flag for them all, so that their ids in the API follow the profile's order."""
+    scaled = any(adapter.scale != 1 for adapter in adapters)
+    flag = "--lora-scaled" if scaled else "--lora"
+    pairs = [(str(adapter.path), adapter.scale if scaled else None) for adapter in adapters]
+    if scaled and (odd := [path for path, _ in pairs if ":" in path]):
+        message = f"`lora`: llama-server takes no `scale` if a path holds a colon, as in {odd[0]}."
+        raise InvalidInput("invalid-profile", message, "Rename or link the file.")
+    out.value("lora", flag, file_keys.join(flag, pairs))
 
 
 def _draft(out: _Writer, draft: Draft, device: Device) -> None:

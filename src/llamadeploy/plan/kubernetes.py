@@ -1,6 +1,7 @@
 """A Plan as Kubernetes manifests. They never hold a secret."""
 
 import json
+import re
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -9,7 +10,15 @@ import yaml
 from pydantic import Field
 
 from llamadeploy.plan.plan import CONTAINER_PORT, Frozen, Plan
-from llamadeploy.server.probes import ANSWER_TOKENS, GREEDY, THINKING_TOKENS, Probe, chat_body
+from llamadeploy.server.probes import (
+    ANSWER_TOKENS,
+    ANY_TEXT,
+    GREEDY,
+    NO_SAMPLERS,
+    THINKING_TOKENS,
+    Probe,
+    chat_body,
+)
 from llamadeploy.support import paths, templating
 from llamadeploy.support.files import short_hash
 
@@ -17,6 +26,7 @@ OWNER, REVISION = "llamadeploy/owner", "llamadeploy/revision"
 _SCRIPTS = ("fetch.sh", "ask.sh", "probe.sh", "drain.sh")
 # One of the proof's own questions, so that a model which passes that can't fail this.
 _STANDARD = Probe(prompt="What is the capital of Japan?", expect="Tokyo")
+_PENALTY = re.compile(r"[-_](penalty|dry|xtc|typical|dynatemp|samplers?)(\b|_)", re.IGNORECASE)
 
 
 class Download(Frozen):
@@ -46,6 +56,7 @@ class ManifestValues(Frozen):
     hf_secret: str | None = None  # the user's own Secret
     copied_token: str | None = None  # the Secret that we made of HF_TOKEN
     chat_template: str | None = None
+    texts: dict[str, str] = Field(default_factory=dict)  # the profile's other files, by name
     start_seconds: int = 900
     probe_seconds: int = 600
     grace_seconds: int = 70
@@ -152,18 +163,26 @@ def _config(values: ManifestValues, question: _Question) -> dict[str, str]:
     files["answer"] = question.answer
     if values.chat_template is not None:
         files["chat-template.jinja"] = values.chat_template
-    return files
+    return files | values.texts
 
 
 def _question(plan: Plan) -> _Question:
     """The start-up probe's question. That has only curl and grep to judge the reply with."""
     own = plan.expectations.probes
     if plan.expectations.embeddings:
-        return _Question("/v1/embeddings", {"input": "Hello"}, '"embedding":[')
+        path = "/v1/embeddings" if plan.expectations.pooled else "/embeddings"
+        return _Question(path, {"input": "Hello"}, '"embedding":[')
     usable = [probe for probe in own or [_STANDARD] if not (probe.image or probe.unlike)]
     probe = next(iter(usable), _STANDARD)
     answer = json.dumps(probe.expect, ensure_ascii=False)[1:-1] if usable else '"content":"'
     if probe.kind == "completion":  # the whole reply would repeat the prompt
-        body = {"prompt": probe.prompt, "response_fields": ["content"]}
-        return _Question("/completion", body | GREEDY, answer)
-    return _Question("/v1/chat/completions", chat_body(probe.prompt), answer)
+        path = "/completion"
+        body = {"prompt": probe.prompt, "response_fields": ["content"]} | GREEDY
+    else:
+        path, body = "/v1/chat/completions", chat_body(probe.prompt)
+    if plan.has_grammar and not own:
+        body |= ANY_TEXT
+    # Only where it is needed, since a changed question replaces the pods.
+    if not _PENALTY.search(" ".join([*plan.flags, *plan.env])):
+        body = {key: value for key, value in body.items() if key not in NO_SAMPLERS}
+    return _Question(path, body, answer)

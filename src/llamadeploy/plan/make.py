@@ -1,14 +1,18 @@
 """Putting a Plan together from a profile and what was decided about the machine."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from llamadeploy.plan import cors
 from llamadeploy.plan.dialect import Dialect
 from llamadeploy.plan.flags import write_flags
 from llamadeploy.plan.plan import Device, Endpoint, Expectations, Mount, Plan, Server
+from llamadeploy.profile.file_keys import NamedFile
 from llamadeploy.profile.schema import Profile
+from llamadeploy.support.files import short_hash
 from llamadeploy.weights.weight import Weight
 
 
@@ -34,6 +38,9 @@ def make_plan(
     profile = _adapted(profile, weights, site, dialect)
     in_container = site.server.runtime == "docker"
     mounts = _mounts(profile, weights, site, in_container)
+    targets = {key: group[0].target for key, group in mounts.items()}
+    if in_container:
+        profile = profile.with_paths(targets)
     env = dict(profile.env)
     if site.device.is_gpu and not in_container:
         # nvidia-smi's order, which is what --gpus means; CUDA's own is fastest first.
@@ -50,8 +57,8 @@ def make_plan(
         flags=write_flags(
             profile,
             dialect,
-            files={key: group[0].target for key, group in mounts.items()},
-            alias=profile.alias or name,
+            files=targets,
+            alias=",".join(profile.aliases) or name,
             device=site.device,
             cores=site.cores,
         ),
@@ -62,6 +69,7 @@ def make_plan(
         expectations=Expectations(
             probes=profile.probes,
             embeddings=not profile.generates,
+            pooled=profile.pooling != "none",
             min_tok_s=profile.min_tok_s,
             partial_offload=isinstance(profile.gpu_layers, int),
         ),
@@ -111,6 +119,9 @@ def _mounts(
     if template := profile.chat_template_file:
         target = f"{site.folder}/config/chat-template.jinja"
         mounts["chat_template_file"] = [Mount(source=template, target=target, kind="template")]
+    for file in profile.other_files():
+        if file.flag or file.is_adapter:
+            mounts[file.label] = [_mount_of(file, site)]
     if profile.save_slots:
         mounts["slots"] = [Mount(source=site.slots_dir, target="/slots", kind="slots")]
     if in_container:
@@ -119,3 +130,12 @@ def _mounts(
         key: [mount.model_copy(update={"target": str(mount.source)}) for mount in group]
         for key, group in mounts.items()
     }
+
+
+def _mount_of(file: NamedFile, site: Site) -> Mount:
+    """Mount it by a name that any list of flags, preset or ConfigMap can hold."""
+    # Some flags are a whole router's, so its models must see one file at one path.
+    unique = short_hash(bytes(file.path), 8) if site.folder else file.label
+    name = re.sub(r"[^\w.-]", "_", file.path.name, flags=re.ASCII)[-100:]
+    kind: Literal["file", "folder"] = "folder" if file.is_folder else "file"
+    return Mount(source=file.path, target=f"/config/{unique}-{name}", kind=kind)

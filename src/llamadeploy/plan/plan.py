@@ -1,6 +1,7 @@
 """All that starts one server, frozen. What runs and what is exported both come from it."""
 
 import ipaddress
+import re
 from pathlib import Path
 from typing import Literal
 
@@ -115,12 +116,18 @@ class Endpoint(Frozen):
 class Mount(Frozen):
     source: Path
     target: str
-    kind: Literal["weights", "template", "key", "slots", "preset"]
+    # A `file` or a `folder` is any other that the profile names for the server to read.
+    kind: Literal["weights", "template", "key", "slots", "preset", "file", "folder"]
+
+    @property
+    def is_users(self) -> bool:
+        return self.kind in ("file", "folder")
 
 
 class Expectations(Frozen):
     probes: tuple[Probe, ...] | None = None  # None: the standard ones
     embeddings: bool = False
+    pooled: bool = True  # else an embedding is a vector for each token
     min_tok_s: float | None = None
     partial_offload: bool = False  # the profile itself keeps layers on the CPU
 
@@ -173,9 +180,17 @@ class Plan(Frozen):
         Defaults are left out, so that a field added later leaves old plans' digests alone.
         """
         predicted = {"footprint", "growth_mib"}
+        # Natively the flags name these already, and earlier versions did not list them.
+        native = self.server.runtime == "native"
+        named = {n for n, mount in enumerate(self.files) if native and mount.is_users}
         text = self.model_dump_json(
             exclude_defaults=True,
-            exclude={"lane": True, "footprint": True, "models": {"__all__": predicted}},
+            exclude={
+                "lane": True,
+                "footprint": True,
+                "models": {"__all__": predicted},
+                "files": named,
+            },
         )
         return short_hash(text)
 
@@ -205,6 +220,12 @@ class Plan(Frozen):
     def fits_itself(self) -> bool:
         """Whether llama.cpp's --fit would shrink it, if a GPU had too little to spare."""
         return self.device.is_gpu and value_in(self.flags, "--fit", "-fit") != "off"
+
+    @property
+    def has_grammar(self) -> bool:
+        """Whether an answer must follow a grammar or a schema, unless its request brings one."""
+        named = r"--(grammar|json[-_]schema)([-_]file)?|-jf?"
+        return any(re.fullmatch(named, flag) for flag in self.flags)
 
     @property
     def may_sleep(self) -> bool:

@@ -46,6 +46,8 @@ def _flags(profile: Profile) -> Iterator[tuple[str, str]]:
         elif name == "MTMD_BACKEND_DEVICE":
             yield "--mmproj-device", value
     yield from (("--override-tensor", each) for each in profile.override_tensors)
+    if profile.split_mode:
+        yield "--split-mode", profile.split_mode
     for flag, value in pairwise(profile.extra_args):
         if flag.startswith("-"):
             yield _SHORT.get(flag, flag.replace("_", "-")), value

@@ -38,7 +38,7 @@ class Loaded:
     optional: Role | None = None
     warnings: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()  # how a .env file was read
-    # The keys whose values come from a built-in profile. They give way where they don't fit.
+    # The keys whose values are a built-in's, or `adjustable`. They give way where they don't fit.
     wishes: frozenset[str] = frozenset()
 
 
@@ -74,10 +74,11 @@ def load(spec: str, overrides: Sequence[str] = (), user_dirs: Sequence[Path] = (
     ]
     # A .env file extends nothing, so it can only be the first.
     imported = layers[0] if isinstance(layers[0], Imported) else Imported()
+    changes = [_override(text) for text in overrides]
     for parent in layers[:-1]:
         parent.values = {k: v for k, v in parent.values.items() if k not in _NOT_INHERITED}
     merged = Document()
-    for layer in (*layers, *map(_override, overrides)):
+    for layer in (*layers, *changes):
         merged.values = _merge(merged.values, layer.values)
         merged.values |= {key: None for key in DECLINABLE if layer.values.get(key, "") is None}
         merged.places |= layer.places
@@ -87,7 +88,6 @@ def load(spec: str, overrides: Sequence[str] = (), user_dirs: Sequence[Path] = (
     except ValidationError as error:
         hint = "docs/profile-keys.md and `llamadeploy profiles schema` describe every key."
         raise userfile.explain(error, Profile, merged, _CAUSE, hint) from error
-    by_user = {key[0] for key in merged.places if key and not _is_builtin(merged, key)}
     return Loaded(
         name,
         profile,
@@ -95,8 +95,21 @@ def load(spec: str, overrides: Sequence[str] = (), user_dirs: Sequence[Path] = (
         optional="draft" if _is_builtin(merged, ("draft", "model")) else None,
         warnings=(*warnings, *imported.warnings),
         notes=tuple(imported.notes),
-        wishes=frozenset(key for key in merged.values if _is_builtin(merged, (key,))) - by_user,
+        wishes=frozenset(_wishes([*layers, *changes]) & merged.values.keys()),
     )
+
+
+def _wishes(layers: Sequence[Document]) -> set[str]:
+    """The keys that were last set by a built-in, or that a file has since called `adjustable`."""
+    wishes: set[str] = set()
+    for layer in layers:
+        if catalog.is_builtin(Path(layer.place(()))):
+            wishes |= layer.values.keys()
+        else:
+            wishes -= layer.values.keys()
+            listed = layer.values.get("adjustable")
+            wishes |= set(map(str, listed)) if isinstance(listed, list) else set()
+    return wishes
 
 
 def _is_builtin(document: Document, key: userfile.Key) -> bool:
@@ -191,6 +204,5 @@ def _merge(base: dict[str, Any], top: dict[str, Any]) -> dict[str, Any]:
 
 def _anchored(document: Document, base: Path) -> Document:
     """Make paths absolute while we still know which file they count from."""
-    for holder, key in file_keys.local_files(document.values):
-        holder[key] = str(paths.absolute(holder[key], base))
+    document.values = file_keys.with_files(document.values, lambda file: file.anchored(base))
     return document

@@ -21,6 +21,8 @@ def page() -> str:
     sections = {
         "The profile": schema,
         "In `draft`": schema["$defs"]["Draft"],
+        "In `sampling`": schema["$defs"]["Sampling"],
+        "In each of `lora`": schema["$defs"]["Adapter"],
         "In each of `probes`": schema["$defs"]["Probe"],
     }
     parts = [_INTRO]

@@ -1,13 +1,18 @@
 """The keys of a profile. One that is left out is chosen for the machine, or left to llama.cpp."""
 
+import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
+from llamadeploy.profile import file_keys
+from llamadeploy.profile.file_keys import NamedFile
 from llamadeploy.profile.values import (
     ANY_SCALAR,
+    AdapterFile,
     CacheType,
     Count,
     DraftType,
@@ -17,8 +22,11 @@ from llamadeploy.profile.values import (
     JsonObject,
     Layers,
     LoadMode,
+    Names,
     Origins,
+    Pooling,
     Positive,
+    Share,
     SomeTokens,
     SourceText,
     SplitMode,
@@ -71,7 +79,7 @@ class Draft(_Section):
     """The most tokens to draft at a step."""
     n_min: Count | None = None
     """The fewest tokens worth drafting."""
-    p_min: Annotated[float, Field(ge=0, le=1)] | None = None
+    p_min: Share | None = None
     """Stop drafting below this probability."""
     gpu_layers: Layers | None = None
     """The draft's layers on the GPU."""
@@ -85,6 +93,52 @@ class Draft(_Section):
         return self
 
 
+class Sampling(_Section):
+    """How tokens are chosen for a request that does not say."""
+
+    temperature: Annotated[float, Field(ge=0)] | None = None
+    """Higher is more varied; 0 always takes the likeliest token."""
+    top_k: Annotated[int, Field(ge=-1, lt=2**31)] | None = None
+    """Choose among this many of the likeliest tokens; 0 is no limit."""
+    top_p: Share | None = None
+    """Choose among the likeliest tokens that add up to this probability; 1 is no limit."""
+    min_p: Share | None = None
+    """Leave out tokens below this share of the likeliest one's probability; 0 is no limit."""
+    repeat_penalty: Annotated[float, Field(gt=0)] | None = None
+    """Above 1, recent tokens become less likely."""
+    presence_penalty: float | None = None
+    """Above 0, a token becomes less likely once it has appeared."""
+    frequency_penalty: float | None = None
+    """Above 0, a token becomes less likely each time that it appears."""
+    repeat_last_n: Tokens | None = None
+    """How many of the latest tokens those three penalties look at."""
+    dry_multiplier: Annotated[float, Field(ge=0)] | None = None
+    """Above 0, repeating a whole phrase becomes less likely."""
+    seed: Annotated[int, Field(ge=-1, lt=2**32)] | None = None
+    """The seed of the random choices; -1 is a new one for each request."""
+
+
+class Adapter(_Section):
+    """A LoRA adapter."""
+
+    path: AdapterFile
+    """A GGUF from llama.cpp's `convert_lora_to_gguf.py`, as a path from this file."""
+    scale: float = 1.0
+    """How strongly it is applied. At 0 it is loaded only for requests that ask for it."""
+
+
+def _adapters(value: Any) -> Any:
+    """One adapter stands for a list of one, and a path for its mapping."""
+    items = value if isinstance(value, list | tuple) else [value]
+    return [item if isinstance(item, dict | Adapter) else {"path": item} for item in items]
+
+
+Adapters = Annotated[
+    tuple[Adapter, ...],
+    BeforeValidator(_adapters, json_schema_input_type=str | Adapter | list[str | Adapter]),
+]
+
+
 class Profile(_Section):
     """What to serve, and how."""
 
@@ -94,6 +148,8 @@ class Profile(_Section):
     """One line for `llamadeploy profiles`."""
     deprecated: Text | None = None
     """Warn with this text whenever the profile is used."""
+    adjustable: tuple[Word, ...] = ()
+    """Keys whose values may give way where they don't fit, as a built-in profile's do."""
 
     model: SourceText
     """`hf://owner/repo@COMMIT/file.gguf`, `hf://owner/repo:QUANT`, or a path from this file."""
@@ -101,12 +157,16 @@ class Profile(_Section):
     """The vision projector, given like `model`."""
     draft: Draft | None = None
     """Speculative decoding. `null` turns it off, even if the model could draft for itself."""
-    alias: Word | None = None
-    """The model's name in the API. Default: the profile's name."""
+    lora: Adapters = ()
+    """LoRA adapters: a path from this file, a `path` with a `scale`, or a list of either."""
+    alias: Names | None = None
+    """The model's name in the API, or a list of names. Default: the profile's name."""
     use: Use | None = None
     """What the model is for. Default: `chat`, unless its header shows that it embeds or reranks."""
     embeddings: bool = False
     """The same as `use: embeddings`."""
+    pooling: Pooling | None = None
+    """How tokens become one vector. It implies `use: embeddings`, or for `rank`, `use: rerank`."""
     auto: bool = True
     """Choose unset settings for the model and the machine. `false` leaves them to llama.cpp."""
 
@@ -175,6 +235,8 @@ class Profile(_Section):
     image_batch_tokens: SomeTokens | None = None
     """Image tokens encoded in one batch."""
 
+    sampling: Sampling | None = None
+    """Temperature, penalties and the like, for requests that don't give their own."""
     reasoning: Switch | None = None
     """Whether the model thinks before it answers."""
     jinja: bool | None = None
@@ -190,7 +252,7 @@ class Profile(_Section):
     env: dict[str, Annotated[Text, ANY_SCALAR]] = {}
     """Environment variables for the server."""
     extra_args: tuple[Annotated[Word, ANY_SCALAR], ...] = ()
-    """Further llama-server arguments, one list item each."""
+    """Further llama-server arguments, one list item each. Files to read count from this file."""
 
     probes: Annotated[tuple[Probe, ...], Field(min_length=1)] | None = None
     """Questions that replace the standard text and vision probes."""
@@ -205,6 +267,21 @@ class Profile(_Section):
     """The port, unless an option, a variable or the config file gives one."""
     bind: Address | None = None
     """The address to listen on, likewise."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _sampling_in_its_section(cls, values: Any) -> Any:
+        for key in Sampling.model_fields:
+            if isinstance(values, dict) and key in values:
+                raise ValueError(f"`{key}` belongs under `sampling`, as `sampling.{key}`")
+        return values
+
+    @field_validator("adjustable")
+    @classmethod
+    def _names_keys(cls, keys: tuple[str, ...]) -> tuple[str, ...]:
+        if unknown := [key for key in keys if key not in cls.model_fields]:
+            raise ValueError(f"holds {unknown[0]!r:.80}, which is not a profile's key")
+        return keys
 
     @field_validator("extra_args")
     @classmethod
@@ -237,14 +314,24 @@ class Profile(_Section):
             raise ValueError("`cors_origins` can hold `localhost` or `*` only on its own")
         if self.embeddings and self.use not in (None, "embeddings"):
             raise ValueError(f"`embeddings: true` and `use: {self.use}` can't both be chosen")
+        if self.pooling and self.purpose != self._pooled_for:
+            raise ValueError(f"`pooling: {self.pooling}` goes only with `use: {self._pooled_for}`")
         if self.gpu_layers == 0 and self.gpu != "off":
             raise ValueError("`gpu_layers: 0` leaves the GPU unused; say so with `gpu: off`")
         return self
 
     @property
     def purpose(self) -> Use:
-        """What it is for, by either key."""
-        return self.use or ("embeddings" if self.embeddings else "chat")
+        """What it is for, by whichever key says so."""
+        return self.use or ("embeddings" if self.embeddings else self._pooled_for)
+
+    @property
+    def _pooled_for(self) -> Use:
+        return "rerank" if self.pooling == "rank" else "embeddings" if self.pooling else "chat"
+
+    @property
+    def aliases(self) -> tuple[str, ...]:
+        return (self.alias,) if isinstance(self.alias, str) else self.alias or ()
 
     @property
     def generates(self) -> bool:
@@ -265,8 +352,22 @@ class Profile(_Section):
     def local_sources(self) -> dict[Role, Path]:
         return {role: path for role, path in self.sources().items() if isinstance(path, Path)}
 
-    def other_files(self) -> list[tuple[str, Path]]:
-        """The local files that are not weights, with their keys."""
-        images = [("probes.image", probe.image) for probe in self.probes or ()]
-        named = [("chat_template_file", self.chat_template_file), *images]
-        return [(key, path) for key, path in named if path]
+    def other_files(self) -> list[NamedFile]:
+        """This machine's files and folders that it names, other than its `sources`."""
+        named = file_keys.files(self.model_dump(mode="json", include=file_keys.KEYS))
+        return [f for f in named if f.label not in file_keys.WEIGHTS and not self._in_image(f)]
+
+    def with_paths(self, by_label: Mapping[str, str]) -> "Profile":
+        """A copy in which those of its adapters and its arguments' files have other paths."""
+        values = self.model_dump(mode="json", include={"lora", "extra_args", "env"})
+        values = file_keys.with_files(values, lambda file: by_label.get(file.label, file.text))
+        values["lora"] = tuple(Adapter(**adapter) for adapter in values["lora"])
+        return self.model_copy(update=values | {"extra_args": tuple(values["extra_args"])})
+
+    def as_values(self) -> dict[str, Any]:
+        """The keys that are set, as one file would hold them. A `null` that declines is kept."""
+        return self.model_dump(mode="json", exclude_unset=True, exclude={"extends", "adjustable"})
+
+    def _in_image(self, file: NamedFile) -> bool:
+        """Whether an argument's file is taken to be inside the profile's own `image`."""
+        return bool(self.image and file.flag) and not os.path.isdir(file.path.parent)  # noqa: PTH112

@@ -36,12 +36,12 @@ def _switch(value: Any) -> Any:
     return _SWITCH_WORDS.get(word, word)
 
 
-def one_of(wanted: str) -> WrapValidator:
-    """One message for a value that may be a word or a number."""
+def one_of(wanted: str, *, any_case: bool = True) -> WrapValidator:
+    """One message for a value that may be of several kinds."""
 
     def check(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
         try:
-            return handler(lower(value))
+            return handler(lower(value) if any_case else value)
         except ValueError:
             raise ValueError(f"should be {wanted}") from None
 
@@ -62,6 +62,14 @@ def _utf8(value: str) -> str:
 
 def _file(value: Path) -> Path:
     return Path(_text(str(value)))
+
+
+def _adapter_file(value: Any) -> Any:
+    if "://" in str(value):
+        raise ValueError("should be a local file; fetch it with `hf download`, and give its path")
+    if value == "":
+        raise ValueError("should not be empty")
+    return value
 
 
 def _source(value: str) -> str:
@@ -113,10 +121,16 @@ def _editor_allows_k(least: int) -> WithJsonSchema:
 Text = Annotated[str, AfterValidator(_text)]
 Word = Annotated[str, Field(min_length=1), AfterValidator(_text)]
 File = Annotated[Path, AfterValidator(_file)]
+AdapterFile = Annotated[File, BeforeValidator(_adapter_file)]
+Names = Annotated[
+    Word | Annotated[tuple[Word, ...], Field(min_length=1)],
+    one_of("a name, or a list of names", any_case=False),
+]
 ANY_SCALAR = _editor_allows({"type": "string"}, {"type": "number"}, {"type": "boolean"})
 SourceText = Annotated[Word, AfterValidator(_source)]
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 Positive = Annotated[int, Field(gt=0, lt=2**31)]
+Share = Annotated[float, Field(ge=0, le=1)]
 Tokens = Annotated[Count, BeforeValidator(_thousands), _editor_allows_k(0)]
 SomeTokens = Annotated[Positive, BeforeValidator(_thousands), _editor_allows_k(1)]
 TokenLimit = Annotated[
@@ -138,6 +152,7 @@ CacheType = Annotated[
 ]
 DraftType = Annotated[Literal["mtp", "simple", "ngram"], BeforeValidator(lower)]
 Use = Annotated[Literal["chat", "agent", "embeddings", "rerank"], BeforeValidator(lower)]
+Pooling = Annotated[Literal["mean", "cls", "last", "none", "rank"], BeforeValidator(lower)]
 SplitMode = Annotated[Literal["layer", "row", "tensor", "none"], BeforeValidator(lower)]
 LoadMode = Annotated[Literal["mmap", "none", "mlock", "mmap+mlock", "dio"], BeforeValidator(lower)]
 Gpu = Annotated[Literal["auto", "required", "off"], BeforeValidator(_switch)]

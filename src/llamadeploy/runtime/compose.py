@@ -1,11 +1,13 @@
 """llama-server in a container, started from a Compose file that also works without us."""
 
 import os
+import stat
 import tempfile
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from llamadeploy.errors import Failure
 from llamadeploy.host.docker_engine import Engine
 from llamadeploy.plan import render
 from llamadeploy.plan.plan import Plan
@@ -29,6 +31,7 @@ class ComposeRuntime(Container):
             update={"flags": tuple(flags), "files": mounts}
         )
         chown_mounts(one_off)
+        _require_readable(one_off)
         project = f"{self.project}-check"
         with tempfile.TemporaryDirectory() as scratch:
             file = Path(scratch, "compose.yaml")
@@ -71,6 +74,19 @@ def _with_present_nodes(plan: Plan) -> Plan:
         process.run(["nvidia-modprobe", "--unified-memory", "--create-nvidia-device-file=0"])
     present = tuple(node for node in nodes if Path(node).exists())
     return plan.model_copy(update={"device": plan.device.model_copy(update={"nodes": present})})
+
+
+def _require_readable(plan: Plan) -> None:
+    """Check the profile's files for root's containers, whose user is not the one who runs this."""
+    if os.geteuid() or not plan.user:
+        return
+    uid, gid = map(int, plan.user.split(":"))
+    for path in (mount.source for mount in plan.files if mount.is_users):
+        found = path.stat()
+        by_group = found.st_gid == gid and found.st_mode & stat.S_IRGRP
+        if not (found.st_uid == uid or by_group or found.st_mode & stat.S_IROTH):
+            message = f"The server runs as uid {uid}, which may not read {path}."
+            raise Failure("mount-permission", message, "Let it, with `chmod -R a+rX`.")
 
 
 def chown_mounts(plan: Plan) -> None:

@@ -38,7 +38,8 @@ def key_ids(plan: Plan, instance: Instance) -> list[str]:
 
 
 def _files(plan: Plan) -> list[Path]:
-    read = [mount.source for mount in plan.mounts if mount.kind != "slots"]
+    # A folder is read as requests come, so it may change while the server runs.
+    read = [mount.source for mount in plan.mounts if mount.kind not in ("slots", "folder")]
     return read + ([Path(plan.server.binary)] if plan.server.binary else [])
 
 

@@ -34,6 +34,7 @@ class Client:
         self.slot: int | None = None  # set it to keep our requests in one slot
         self.model: str | None = None  # set it to speak to one of a router's models
         self.autoload: bool | None = None  # whether that may load it; None is the router's choice
+        self.has_grammar = False  # set it if the server holds every answer to a grammar of its own
         self.with_key(key)
         self._timeout = timeout
         self._socket = socket

@@ -20,7 +20,12 @@ _COLOURS = {"red": (255, 0, 0), "blue": (0, 0, 255)}  # not white: a blind model
 ANSWER_TOKENS, THINKING_TOKENS, _SPEED_TOKENS = 64, 4096, 32
 _FILL_TOKENS, _FILL_SPARE = 8, 16  # to generate, and to leave for special tokens and a draft
 _SLOWEST_TOK_S = 5
-GREEDY = {"temperature": 0, "cache_prompt": False}
+# At temperature 0 a server's default penalties would still change which token is the likeliest.
+NO_SAMPLERS = {"samplers": ["top_k"], "top_k": 1}
+GREEDY: dict[str, Any] = {"temperature": 0, "cache_prompt": False, **NO_SAMPLERS}
+# A request can't turn the server's own grammar off, only bring another.
+ANY_TEXT = {"grammar": "root ::= .*"}
+_ENDLESS_TEXT = {"grammar": r'root ::= .* "\U0010FFFF"'}  # as `ignore_eos` is refused with one
 # The error that comes in place of an answer that is not even UTF-8, in older and newer words.
 _UNPARSED = re.compile("Failed to parse input|output that does not match the expected")
 _CHECK_THE_MODEL = "Check the model file and the chat template, or try another quant or build."
@@ -78,7 +83,7 @@ def prove_text(client: Client, context: int) -> list[Answer]:
     preamble = f"{samples.long_preamble(context)}\n\nNow a general knowledge question. ".lstrip()
     for country, capital in _CAPITALS.items():
         question = f"What is the capital of {country}?"
-        answer = _chat(client, preamble + question)
+        answer = _chat(client, preamble + question, free=True)
         if not _says(answer, capital):
             raise Failure(
                 "gibberish-output",
@@ -97,7 +102,7 @@ def prove_vision(client: Client) -> list[Answer]:
     question = "What color is this image? Answer in one word."
     for name, colour in _COLOURS.items():
         try:
-            answer = _chat(client, question, samples.solid_png(colour))
+            answer = _chat(client, question, samples.solid_png(colour), free=True)
         except Failure as failure:
             if failure.cause != causes.REQUEST_REFUSED or answers:
                 raise
@@ -116,9 +121,9 @@ def prove_vision(client: Client) -> list[Answer]:
     return answers
 
 
-def prove_custom(client: Client, probe: Probe) -> Answer:
+def prove_custom(client: Client, probe: Probe, *, pooled: bool = True) -> Answer:
     if probe.kind == "embedding":
-        return _prove_embedding(client, probe)
+        return _prove_embedding(client, probe, pooled)
     if probe.kind == "completion":
         body = {"prompt": probe.prompt, "n_predict": ANSWER_TOKENS, **GREEDY}
         answer = _generate(client, "/completion", body)["content"]
@@ -149,9 +154,8 @@ def fill_context(client: Client, *, shared: bool) -> Answer:
         body = {
             "prompt": list(islice(cycle(words), slot, slot + length)),
             "n_predict": _FILL_TOKENS,
-            "ignore_eos": True,
             "id_slot": slot,
-            **GREEDY,
+            **_endless(client),
         }
         reply = client.post("/completion", body, timeout=60 + slots * length / _SLOWEST_TOK_S)
         return int(reply["timings"]["prompt_n"] + reply["timings"]["predicted_n"])
@@ -166,7 +170,7 @@ def fill_context(client: Client, *, shared: bool) -> Answer:
 
 def measure_speed(client: Client, prompt: str) -> float:
     """Generated tokens a second, by the server's own clock."""
-    body = {"prompt": prompt, "n_predict": _SPEED_TOKENS, "ignore_eos": True, **GREEDY}
+    body = {"prompt": prompt, "n_predict": _SPEED_TOKENS, **_endless(client)}
     return float(client.post("/completion", body)["timings"]["predicted_per_second"])
 
 
@@ -174,6 +178,11 @@ def is_gibberish(text: str) -> bool:
     """Whether a text is plainly garbage: one piece over and over, or bytes that aren't text."""
     repeats = re.search(r"(\S.{0,11}?)\1{11,}", text[:2000], re.DOTALL)
     return bool(repeats) or text.count("\ufffd") > 3
+
+
+def _endless(client: Client) -> dict[str, Any]:
+    """What makes an answer go on for as many tokens as are asked for."""
+    return {**GREEDY, **(_ENDLESS_TEXT if client.has_grammar else {"ignore_eos": True})}
 
 
 def _says(answer: str, word: str) -> bool:
@@ -203,13 +212,13 @@ def _generate(client: Client, path: str, body: dict[str, Any]) -> Any:
         raise Failure("gibberish-output", message, _CHECK_THE_MODEL, refused.evidence) from refused
 
 
-def _chat(client: Client, prompt: str, image: bytes | None = None) -> str:
-    """The final answer, without any thinking."""
+def _chat(client: Client, prompt: str, image: bytes | None = None, *, free: bool = False) -> str:
+    """The final answer, without any thinking. A `free` one is not held to the server's grammar."""
     content: Any = prompt
     if image:
         picture = {"type": "image_url", "image_url": {"url": samples.data_url(image)}}
         content = [picture, {"type": "text", "text": prompt}]
-    body = chat_body(content)
+    body = chat_body(content) | (ANY_TEXT if free and client.has_grammar else {})
     # Some models think regardless. Only they get the long budget, so that garbage fails fast.
     for budget in (ANSWER_TOKENS, THINKING_TOKENS):
         reply = _generate(client, "/v1/chat/completions", {**body, "max_tokens": budget})
@@ -223,9 +232,18 @@ def _chat(client: Client, prompt: str, image: bytes | None = None) -> str:
     return answer.strip()
 
 
-def _prove_embedding(client: Client, probe: Probe) -> Answer:
-    reply = client.post("/v1/embeddings", {"input": [probe.prompt, probe.expect, probe.unlike]})
-    prompt, near, far = ([x or 0.0 for x in item["embedding"]] for item in reply["data"])
+def _embed(client: Client, texts: Sequence[str | None], pooled: bool) -> list[list[float]]:
+    """A vector for each text. With no pooling, which OpenAI's API lacks, it is its tokens' sum."""
+    if pooled:
+        reply = client.post("/v1/embeddings", {"input": texts})
+        rows = [[item["embedding"]] for item in reply["data"]]
+    else:
+        rows = [item["embedding"] for item in client.post("/embeddings", {"input": texts})]
+    return [[sum(x or 0.0 for x in column) for column in zip(*each, strict=True)] for each in rows]
+
+
+def _prove_embedding(client: Client, probe: Probe, pooled: bool) -> Answer:
+    prompt, near, far = _embed(client, [probe.prompt, probe.expect, probe.unlike], pooled)
     close, distant = _cosine(prompt, near), _cosine(prompt, far)
     result = f"similarity {close:.2f} to the close text, {distant:.2f} to the unlike one"
     if not close > distant:

@@ -90,9 +90,13 @@ def place_of(part: Part, file: File) -> Path:
         return cache.blob_path(part.hub.repo, blob)
     if part.folder == CADDY:
         return conda.caddy_path()
-    # Named by its content, so that bundles share it, and a rollback finds the file that it had.
+    return _folder_of(part) / file.name
+
+
+def _folder_of(part: Part) -> Path:
+    """Named by its content, so that bundles share it, and a rollback finds the file that it had."""
     listing = "".join(f"{each.sha256} {each.name}\n" for each in part.files)
-    return loaded_bundles.folder() / short_hash(listing) / file.name
+    return loaded_bundles.folder() / short_hash(listing)
 
 
 def source_of(part: Part) -> str:
@@ -100,7 +104,7 @@ def source_of(part: Part) -> str:
     first = part.files[0]
     if part.hub:
         return str(HubSource(part.hub.repo, part.hub.commit, first.name))
-    return str(place_of(part, first))
+    return str(_folder_of(part) if part.is_tree else place_of(part, first))
 
 
 def caddy_marker() -> Path:

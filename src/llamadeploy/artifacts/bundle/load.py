@@ -28,12 +28,12 @@ from llamadeploy.artifacts.bundle.manifest import (
     Part,
     damaged,
     require_name,
-    with_files,
 )
 from llamadeploy.errors import InvalidInput, suggest
 from llamadeploy.host.detect import detect
 from llamadeploy.host.docker_engine import Engine
 from llamadeploy.host.facts import Host
+from llamadeploy.profile.file_keys import with_files
 from llamadeploy.report import SILENT, Reporter
 from llamadeploy.settings import Settings
 from llamadeploy.support import paths
@@ -74,7 +74,8 @@ def load(
     name = require_name(options.name or manifest.name)
     facts = manifest.image if options.with_image else None
     sources = {p.folder: source_of(p) for p in manifest.parts if p.folder != IMAGE}
-    values = with_files(manifest.profile, lambda folder, _: sources.get(folder, ""))
+    values = with_files(manifest.profile, lambda file: sources.get(file.label, file.text))
+    values |= {"adjustable": list(manifest.adjustable)} if manifest.adjustable else {}
     text = profiles.text(values | ({"image": facts.tag} if facts else {}), manifest)
     fits = target.fits(manifest, host, reporter, force=options.force)
     problem = engine.problem() if facts else None

@@ -1,11 +1,10 @@
 """What a bundle says that it holds. Every name here becomes a path or a tag, so each is checked."""
 
-import copy
 import hashlib
 import json
 import re
-from collections.abc import Callable
 from datetime import datetime
+from pathlib import PurePosixPath
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
@@ -22,6 +21,7 @@ IMAGE, CADDY = "image", "caddy"  # the parts that the profile does not name
 
 # Not one that `up` would take for a file.
 _PROFILE_NAME = r"\w[\w.-]{0,99}(?<!\.yaml)(?<!\.yml)(?i:(?<!\.gguf)(?<!\.safetensors))"
+_PART = r"model|mmproj|draft|template|(probe|lora|file|folder)-\d{1,5}|image|caddy"
 _ODD_CHARACTER = re.compile(r"[\x00-\x1f\x7f\\\ud800-\udfff]")
 
 
@@ -62,11 +62,9 @@ class HubPin(_Frozen):
 
 
 class Part(_Frozen):
-    """One file, or the shards of one model, in a folder of the archive."""
+    """One file, the shards of one model or a folder's files, in a folder of the archive."""
 
-    folder: Annotated[
-        str, matching(r"model|mmproj|draft|template|probe-\d{1,5}|image|caddy", "a known part")
-    ]
+    folder: Annotated[str, matching(_PART, "a known part")]
     files: Annotated[tuple[File, ...], Field(min_length=1)]
     hub: HubPin | None = None
 
@@ -75,13 +73,25 @@ class Part(_Frozen):
         names = [file.name for file in self.files]
         if self.hub and self.folder not in ("model", "mmproj", "draft"):
             raise ValueError("only weights come from the Hub")
+        if self.is_tree:
+            folders = {str(parent) for name in names for parent in PurePosixPath(name).parents}
+            if len(set(names) - folders) < len(names):
+                raise ValueError("a name is listed twice")
+            return self
         if not self.hub and any("/" in name for name in names):
             raise ValueError("only a file from the Hub may be in a folder")
         if names not in (shard_names(names[0]), names[:1]):
             raise ValueError("should hold one file, or the shards of one model")
         return self
 
+    @property
+    def is_tree(self) -> bool:
+        return self.folder.startswith("folder-")
+
     def path(self, file: File | None = None) -> str:
+        """A file's path in the archive, or with no `file`, the part's as the profile names it."""
+        if self.is_tree and not file:
+            return self.folder
         return f"{self.folder}/{(file or self.files[0]).name}"
 
 
@@ -105,6 +115,7 @@ class Manifest(_Frozen):
     name: Annotated[str, matching(_PROFILE_NAME, "a profile's name")]
     target: Annotated[str, matching(r"[a-z][a-z0-9_+-]{0,79}", "a target")]
     profile: dict[str, Any]  # its files are given as paths in the archive
+    adjustable: tuple[str, ...] = ()  # the profile's key; here, earlier versions pass it over
     image: ImageFacts | None = None
     parts: tuple[Part, ...]
 
@@ -117,7 +128,8 @@ class Manifest(_Frozen):
             raise ValueError("the image is half listed")
         held = {part.path() for part in self.parts if part.folder not in (IMAGE, CADDY)}
         named = {"extends"} & self.profile.keys()
-        with_files(self.profile, lambda _, text: named.add(str(text)))
+        # An argument's file may be in the image, or in an earlier version's bundle, on the machine.
+        named |= {f.text for f in file_keys.files(self.profile) if not f.flag or f.label in folders}
         if named != held:
             raise ValueError("the profile should name the bundle's files, and no others")
         return self
@@ -135,14 +147,6 @@ class Manifest(_Frozen):
         lines = [f"{hashlib.sha256(own_text).hexdigest()}  {MANIFEST}\n"]
         lines += [f"{file.sha256}  {part.path(file)}\n" for part, file in self.members]
         return "".join(lines).encode()
-
-
-def with_files(profile: dict[str, Any], change: Callable[[str, Any], object]) -> dict[str, Any]:
-    """A copy, with `change(folder, value)` in place of each value that names a file."""
-    values = copy.deepcopy(profile)
-    for folder, holder, key in file_keys.files(values):
-        holder[key] = change(folder, holder[key])
-    return values
 
 
 def parse(text: bytes) -> Manifest:

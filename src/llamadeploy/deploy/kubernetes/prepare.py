@@ -4,13 +4,14 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from math import ceil
+from pathlib import Path
 
-from llamadeploy.deploy.kubernetes import downloads, nodes
+from llamadeploy.deploy.kubernetes import config_files, downloads, nodes
 from llamadeploy.deploy.kubernetes.deployment import ClusterDeployment
 from llamadeploy.deploy.kubernetes.options import ResolvedOptions, resolve
 from llamadeploy.deploy.kubernetes.state import ImageCheck, Spec
 from llamadeploy.deploy.options import say_if_address_stays
-from llamadeploy.errors import Failure, InvalidInput
+from llamadeploy.errors import Failure
 from llamadeploy.image import choose
 from llamadeploy.image.targets import Target
 from llamadeploy.image.version import build_number, ref_in
@@ -26,7 +27,6 @@ from llamadeploy.report import SILENT, Reporter, human_size
 from llamadeploy.settings import DEFAULT_LLAMA_REF, DEFAULT_PORT, Settings
 
 _STOP_SECONDS = 10  # beyond the requests' own time: for the Service to let go, and for SIGTERM
-_MOST_TEMPLATE_BYTES = 900_000  # a ConfigMap holds 1 MiB
 
 
 @dataclass(frozen=True)
@@ -84,6 +84,7 @@ def prepare(
     resolved = resolve(settings, profile, last, switch=switch)
     choices, wanted = resolved.choices, resolved.cluster
     require_files(profile)
+    texts = config_files.read(profile)
     located = downloads.locate(loaded, reporter, ask_hub=ask_hub)
     node_labels = dict(label.split("=") for label in wanted.node_labels or ())
     gpu_nodes = nodes.gpu_nodes(cluster.kubectl, node_labels) if live else None
@@ -108,8 +109,9 @@ def prepare(
         placed = with_experts_on_cpu(profile, site.device)
         return make_plan(loaded.name, placed, [item.weight for item in located], site, flags)
 
+    sketch = spell(dialect.ANY)
     fleet = ManifestValues(
-        downloads=downloads.downloads(located, spell(dialect.ANY)),
+        downloads=downloads.downloads(located, sketch),
         hub=downloads.hub_address(last.fleet.hub if last else None, reporter),
         namespace=cluster.kubectl.place.namespace if live else wanted.namespace,
         replicas=wanted.replicas or 1,
@@ -123,7 +125,8 @@ def prepare(
         pull_secret=wanted.pull_secret,
         hf_secret=wanted.hf_secret,
         copied_token=_copied_token(cluster, last) if live and not wanted.hf_secret else None,
-        chat_template=_chat_template(profile),
+        chat_template=texts.get(profile.chat_template_file) if profile.chat_template_file else None,
+        texts={Path(m.target).name: texts[m.source] for m in sketch.files if m.is_users},
         start_seconds=ceil(settings.start_timeout),
         probe_seconds=ceil(settings.probe_timeout),
         grace_seconds=ceil(settings.drain_timeout) + _STOP_SECONDS,
@@ -176,18 +179,6 @@ def _image(
         raise Failure("image-not-found", message, fix)
     reporter.warn(f"{message} {fix}")
     return choose.tag_for(target, ref)
-
-
-def _chat_template(profile: Profile) -> str | None:
-    if not (path := profile.chat_template_file):
-        return None
-    try:
-        if path.stat().st_size <= _MOST_TEMPLATE_BYTES:
-            return path.read_bytes().decode()
-    except UnicodeDecodeError:
-        pass
-    message = f"`chat_template_file`: {path} is not UTF-8 text of under 900 kB."
-    raise InvalidInput("invalid-profile", message, "Check the path.")
 
 
 def _warn(profile: Profile, site: Site, fleet: ManifestValues, reporter: Reporter) -> None:

@@ -59,6 +59,9 @@ def require_startable(plan: Plan, deployment: LocalDeployment, reporter: Reporte
     for path in (mount.source for mount in plan.files if mount.kind in ("template", "preset")):
         if not path.is_file():
             raise Failure("state-damaged", f"{path} is gone.", fix)
+    for path in (mount.source for mount in plan.files if mount.is_users):
+        if not path.exists():
+            raise Failure("model-missing", f"{path} is gone.", f"Put it back, or {fix}")
     if server.binary and not Path(server.binary).is_file():
         raise Failure("server-missing", f"{server.location} is gone.", fix)
     if not server.binary and not deployment.engine.image(server.id):

@@ -46,6 +46,7 @@ class Prover:
         self.target = target
         self._plan = target.plan
         self._client = target.client
+        self._client.has_grammar = target.plan.has_grammar
         self._settings = settings
         self._reporter = reporter
 
@@ -156,7 +157,7 @@ def _run_probes(plan: Plan, client: Client, props: Any, gpu_mib: float, brief: b
     context = 0 if brief else props["default_generation_settings"]["n_ctx"]
     custom = expected.probes or (probes.EMBEDDING_PROBES if expected.embeddings else None)
     if custom:
-        answers = [probes.prove_custom(client, probe) for probe in custom]
+        answers = [probes.prove_custom(client, probe, pooled=expected.pooled) for probe in custom]
     else:
         answers = probes.prove_text(client, context)
         # An image takes a CPU many seconds, too long for a check that comes every 2 minutes.

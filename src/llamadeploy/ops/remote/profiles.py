@@ -1,6 +1,7 @@
 """Local profiles for a host: each file is copied, with its paths turned to their copies'."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,12 +9,13 @@ import yaml
 
 from llamadeploy.ops.remote.uploads import Uploads
 from llamadeploy.profile import catalog, file_keys, loader
+from llamadeploy.profile.audit import files_within
+from llamadeploy.profile.file_keys import NamedFile, Values
 from llamadeploy.profile.imports.imported import Imported
-from llamadeploy.support import paths, yamlfile
+from llamadeploy.support import yamlfile
 from llamadeploy.support.userfile import Unquoted
 
 _CAUSE = "invalid-profile"
-_WEIGHTS = ("model", "mmproj")
 
 
 def pack(
@@ -35,11 +37,9 @@ def _pack_spec(
     # Here, so that an error names the user's own file, and comes before any host is touched.
     loaded = loader.load(spec, overrides, user_dirs)
     profile = loaded.profile
-    used = {*profile.local_sources().values(), *(path for _, path in profile.other_files())}
+    used = {*profile.local_sources().values(), *(file.path for file in profile.other_files())}
     if not loaded.path:
-        values = {"model": spec}
-        _pack_files(values, Path.cwd(), uploads, used)
-        return values["model"]
+        return str(_pack_files({"model": spec}, Path.cwd(), uploads, used)["model"])
     below = None
     for layer in loader.chain_of(loaded.path, user_dirs, ()):
         path = Path(layer.place(()))
@@ -55,8 +55,7 @@ def _pack_spec(
                 uploads.reporter.step(note)
         else:
             values, name = yamlfile.read(path, _CAUSE).values, path.name
-        for holder, key in _pack_files(values, path.parent, uploads, used):
-            holder[key] = uploads.beside(holder[key])
+        values = _pack_files(values, path.parent, uploads, used, in_copy=True)
         if below:
             values["extends"] = uploads.beside(below) if "/" in below else below
         below = uploads.add_text(name, _dump(values))
@@ -64,29 +63,37 @@ def _pack_spec(
 
 
 def _pack_override(text: str, uploads: Uploads) -> str:
-    key, value = loader.parse_override(text)
-    values = innermost = {key[-1]: value}
-    for part in reversed(key[:-1]):
+    key, values = loader.parse_override(text)
+    for part in reversed(key):
         values = {part: values}
-    if not _pack_files(values, Path.cwd(), uploads, None):
+    packed: Any = _pack_files(values, Path.cwd(), uploads, None)
+    if packed == values:
         return text
-    packed = innermost[key[-1]]
+    for part in key:
+        packed = packed[part]
     written = packed if isinstance(packed, str) else _dump(packed, flow=True).strip()
     return f"{'.'.join(key)}={written}"
 
 
 def _pack_files(
-    values: dict[str, Any], base: Path, uploads: Uploads, used: set[Path] | None
-) -> list[tuple[dict[str, Any], str]]:
-    """Upload the files in use, but not overridden ones, and return where a path was replaced."""
-    replaced = []
-    for holder, key in file_keys.local_files(values):
-        path = paths.absolute(holder[key], base)
-        if (used is None or path in used) and uploads.is_here(holder[key], base):
-            is_weights = key in _WEIGHTS
-            holder[key] = uploads.add_weights(path, key) if is_weights else uploads.add_file(path)
-            replaced.append((holder, key))
-    return replaced
+    values: Values, base: Path, uploads: Uploads, used: set[Path] | None, *, in_copy: bool = False
+) -> Values:
+    """Upload the files in use, but not overridden ones, and name their copies instead."""
+
+    def sent(file: NamedFile) -> str:
+        file, as_given = replace(file, text=file.anchored(base)), file.text
+        wanted = file.is_local and (used is None or file.path in used)
+        if not (wanted and uploads.is_here(as_given, base)):
+            return as_given
+        if file.is_folder:
+            copy = uploads.add_folder(file.path, files_within(file))
+        elif file.label in file_keys.WEIGHTS or file.is_adapter:
+            copy = uploads.add_weights(file.path, str(file.key[0]))
+        else:  # the server may run as another user, and the folder of copies is private
+            copy = uploads.add_file(file.path, mode=0o644 if file.flag else 0o600)
+        return uploads.beside(copy) if in_copy else copy
+
+    return file_keys.with_files(values, sent)
 
 
 class _Dumper(yaml.SafeDumper):

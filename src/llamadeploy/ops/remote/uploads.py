@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -56,11 +56,19 @@ class Uploads:
             ]
         return f"{self._add(items)}/{path.name}"
 
-    def add_file(self, path: Path, *, stays: bool = True, name: str | None = None) -> str:
+    def add_folder(self, path: Path, by_name: Mapping[str, Path]) -> str:
+        self.reporter.step(f"{path} goes along as it is now, with its {len(by_name)} files")
+        top = "folder"  # below the upload's own, which holds a lock
+        items = [(self._item(file, f"{top}/{name}", 0o644), file) for name, file in by_name.items()]
+        return f"{self._add(items)}/{top}"
+
+    def add_file(
+        self, path: Path, *, stays: bool = True, name: str | None = None, mode: int = 0o600
+    ) -> str:
         if not path.is_file():
             fix = "Name a file here, or by its full path a file that only the box has."
             raise InvalidInput("invalid-usage", f"{path} is not a file.", fix)
-        item = self._item(path, name or path.name, 0o600)
+        item = self._item(path, name or path.name, mode)
         return f"{self._add([(item, path)], stays=stays)}/{item.name}"
 
     def add_text(self, name: str, text: str) -> str:

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from llamadeploy.errors import suggest
+from llamadeploy.profile import file_keys
 from llamadeploy.profile.imports import spellings
 from llamadeploy.profile.imports.imported import Given, Imported
 from llamadeploy.profile.imports.mounts import Mounts
 
-_ADD_UP = ("override_tensors", "draft.type")  # of any other, the last one counts
+_ADD_UP = ("override_tensors", "draft.type", "alias")  # of any other, the last one counts
 _FOR_THE_SERVER = ("GGML_", "LLAMA_", "MTMD_", "CUDA_", "CUBLAS_", "NCCL_", "OMP_", "GOMP_")
 _VARIABLES = {
     "LLAMA_API_KEY": "api_key",
@@ -27,6 +28,7 @@ class Invocation:
     mounts: Mounts
     settings: dict[str, Given] = field(default_factory=dict)  # by the names in `spellings`
     extra_args: list[Given] = field(default_factory=list)
+    adapters: list[tuple[Given, str | None]] = field(default_factory=list)  # paths and scales
 
     def set(self, setting: str, given: Given) -> None:
         earlier = self.settings.get(setting)
@@ -91,13 +93,26 @@ class Invocation:
                 values = [origin] if equals else []
                 while left and not _is_flag(left[0]):
                     values.append(left.popleft().named(flag))
-                self._pass_on(origin.but(flag), values)
+                read = self._read_adapters if flag in file_keys.ADAPTER_FLAGS else self._pass_on
+                read(origin.but(flag), values)
+
+    def _read_adapters(self, flag: Given, values: list[Given]) -> None:
+        if flag.text == "--lora-scaled" and len(values) == 2:  # its earlier form, FILE SCALE
+            self.adapters.append((values[0], values[1].value))
+        elif len(values) == 1 and (pairs := file_keys.split(flag.text, values[0].value)):
+            self.adapters += [(values[0].but(path), scale) for path, scale in pairs]
+        else:
+            raise flag.refuse("it takes one value", "Put a path that holds spaces in quotes.")
 
     def _pass_on(self, flag: Given, values: list[Given]) -> None:
         if spellings.is_secret(flag.text) and values:
             self.out.warn(flag, "Left out, as it may be a secret.")
             return
-        if values and spellings.NAMES_A_FILE.fullmatch(flag.text):
+        if (
+            values
+            and flag.text not in file_keys.FLAGS
+            and spellings.NAMES_A_FILE.fullmatch(flag.text)
+        ):
             values[0] = values[0].but(str(self.mounts.on_host(values[0], self.out)))
             self.out.warn(flag, "No container will see this path. Give `up` --runtime native.")
         known = [word for word in (*spellings.TAKES_VALUE, *spellings.SWITCHES) if "--" in word]

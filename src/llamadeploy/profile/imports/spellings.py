@@ -18,7 +18,10 @@ _VALUES = {
     "gpu_layers": "-ngl --gpu-layers --n-gpu-layers N_GPU_LAYERS",
     "override_tensors": "-ot --override-tensor OVERRIDE_TENSOR",
     "experts": "-ncmoe --n-cpu-moe N_CPU_MOE",
+    "expert_cache": "--moe-cache-mib MOE_CACHE_MIB",
+    "split_mode": "-sm --split-mode SPLIT_MODE",
     "fit": "-fit --fit FIT",
+    "fit_context": "-fitc --fit-ctx FIT_CTX",
     "load_mode": "-lm --load-mode LOAD_MODE",
     "context": "-c --ctx-size CTX_SIZE",
     "max_tokens": "-n --predict --n-predict N_PREDICT",
@@ -43,6 +46,17 @@ _VALUES = {
     "reasoning": "-rea --reasoning REASONING",
     "chat_template_file": "--chat-template-file CHAT_TEMPLATE_FILE",
     "chat_template_kwargs": "--chat-template-kwargs CHAT_TEMPLATE_KWARGS",
+    "pooling": "--pooling POOLING",
+    "sampling.temperature": "--temp --temperature TEMPERATURE",
+    "sampling.top_k": "--top-k TOP_K",
+    "sampling.top_p": "--top-p TOP_P",
+    "sampling.min_p": "--min-p MIN_P",
+    "sampling.repeat_penalty": "--repeat-penalty REPEAT_PENALTY",
+    "sampling.presence_penalty": "--presence-penalty PRESENCE_PENALTY",
+    "sampling.frequency_penalty": "--frequency-penalty FREQUENCY_PENALTY",
+    "sampling.repeat_last_n": "--repeat-last-n",
+    "sampling.dry_multiplier": "--dry-multiplier",
+    "sampling.seed": "-s --seed",
     "verbosity": "-lv --verbosity --log-verbosity LOG_VERBOSITY",
     "draft.type": "--spec-type SPEC_TYPE",
     "draft.model": "-md --model-draft --spec-draft-model MODEL_DRAFT SPEC_DRAFT_MODEL",
@@ -70,6 +84,7 @@ _SWITCHES = {
     "no_host": ("--no-host NO_HOST", ""),
     "jinja": ("--jinja JINJA", "--no-jinja NO_JINJA"),
     "embeddings": ("--embedding --embeddings EMBEDDINGS", ""),
+    "rerank": ("--rerank --reranking RERANKING", ""),
     "mmproj_auto": ("--mmproj-auto MMPROJ_AUTO", "--no-mmproj --no-mmproj-auto NO_MMPROJ"),
     "mmproj_offload": ("--mmproj-offload MMPROJ_OFFLOAD", "--no-mmproj-offload"),
     "metrics": ("--metrics ENDPOINT_METRICS", ""),
@@ -84,9 +99,7 @@ SWITCHES = {
     for word in words.split()
 }
 # Flags with no key of their own, whose value is a path.
-NAMES_A_FILE = re.compile(
-    r"--((lora|control-vector)(-scaled)?|lookup-cache-\w+|(.+-)?(file|path|dir))|-jf"
-)
+NAMES_A_FILE = re.compile(r"--(lookup-cache-\w+|(.+-)?(file|path|dir))|-lcd")
 _SECRET = re.compile(
     r"(^|[-_])(api_?key|key|token|secret|pass(word|wd)?|credentials?|connect.code|servers.json)$",
     re.IGNORECASE,

@@ -5,7 +5,7 @@ import json
 import re
 
 from llamadeploy.errors import InvalidInput
-from llamadeploy.profile import catalog
+from llamadeploy.profile import catalog, file_keys
 from llamadeploy.profile.imports.imported import CAUSE, Given, Imported
 from llamadeploy.profile.imports.invocation import Invocation
 from llamadeploy.profile.imports.mounts import Mounts
@@ -32,7 +32,7 @@ _ITS_OWN_CHOICE = {
     "image_batch_tokens": ("0",),
     "load_mode": ("auto",),
 }
-_DRAFT_TYPES = {"draft-mtp": "mtp", "mtp": "mtp", "draft-simple": "simple"}
+_DRAFT_TYPES = {"draft-mtp": "mtp", "mtp": "mtp", "draft-simple": "simple", "ngram-mod": "ngram"}
 _DRAFT_NUMBERS = ("n_max", "n_min", "p_min", "gpu_layers")
 _REPO = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*(@\w+)?)(:(?P<tag>[\w.-]+))?")
 _COMMIT = re.compile(r"[0-9a-fA-F]{7,40}")  # no quant's name is such a run of hex digits
@@ -44,7 +44,8 @@ def translate(invocation: Invocation) -> Imported:
     if router := settings.get("router"):
         raise refuse_router(router)
     # Each takes its settings away; those that are left are the keys of the same name.
-    for step in (_model, _draft, _device, _experts, _load_mode, _template, _managed):
+    steps = _model, _draft, _adapters, _use, _device, _experts, _load_mode, _template, _managed
+    for step in steps:
         step(invocation)
     for key, given in settings.items():
         if given.value in _ITS_OWN_CHOICE.get(key, ()):
@@ -54,6 +55,10 @@ def translate(invocation: Invocation) -> Imported:
     if extra := invocation.extra_args:
         out.give("extra_args", [arg.value for arg in extra], extra[0])
         out.places |= {("extra_args", index): arg.place for index, arg in enumerate(extra)}
+    _arguments_files(invocation)
+    whole = Given("", out.place(()))
+    out.give("auto", False, whole)
+    out.note(whole, "`auto: false` leaves what is unset to llama.cpp, as it was.")
     out.validate()
     bind = out.values.get("bind")
     if bind and not ipaddress.ip_address(bind).is_loopback:
@@ -77,6 +82,8 @@ def _plain(key: str, given: Given) -> object:
         return given.truth
     if key.endswith(("gpu_layers", "flash_attention", "reasoning")):
         return {"-1": "auto", "-2": "all"}.get(given.value, given.value)
+    if key == "alias" and "," in given.value:
+        return [name.strip() for name in given.value.split(",") if name.strip()]
     return given.value
 
 
@@ -156,6 +163,8 @@ def _model(invocation: Invocation) -> None:
     if no_projector and (projector := settings.pop("mmproj", None)):
         out.warn(projector, "Left out, as --no-mmproj turns the projector off.")
     _source(invocation, "mmproj", "mmproj_repo")
+    if auto and no_projector:
+        out.give("mmproj", None, auto)
     if from_repo and not no_projector and "mmproj" not in out.values:
         out.warn(
             model, "llama.cpp also fetches a repository's projector. For vision, add `mmproj`."
@@ -172,7 +181,8 @@ def _draft(invocation: Invocation) -> None:
     given = settings.pop("draft.type", None) or (model and model.but("draft-simple"))
     named = dict.fromkeys(map(str.strip, given.value.lower().split(","))) if given else {}
     types = [name for name in named if name not in ("none", "off")]
-    ours = next((name for name in types if name in _DRAFT_TYPES), None)
+    # If there are two, the key goes to the one that has a model and numbers.
+    ours = min((name for name in types if name in _DRAFT_TYPES), key="ngram-mod".__eq__, default="")
     if given and (others := ",".join(name for name in types if name != ours)):
         if not all(name.startswith("ngram-") for name in others.split(",")):
             fix = "Use draft-mtp, draft-simple, none or one of the ngram- types."
@@ -181,12 +191,49 @@ def _draft(invocation: Invocation) -> None:
         invocation.extra_args += [given.but("--spec-type"), given.but(others)]
     if given and ours:
         out.give("draft.type", _DRAFT_TYPES[ours], given)
+    if ours not in ("", "ngram-mod"):
         _source(invocation, "draft.model", "draft.repo")
         for key in (f"draft.{name}" for name in _DRAFT_NUMBERS):
             if number := settings.pop(key, None):
                 out.give(key, _plain(key, number), number)
     for key in [key for key in settings if key.startswith("draft.")]:
         out.warn(settings.pop(key), "Left out, as no draft-mtp or draft-simple is asked for.")
+
+
+def _adapters(invocation: Invocation) -> None:
+    out, adapters = invocation.out, []
+    for given, scale in invocation.adapters:
+        path = _from_path(given, invocation.mounts, out)
+        adapters.append({"path": path} if scale is None else {"path": path, "scale": scale})
+    if adapters:
+        out.give("lora", adapters, invocation.adapters[0][0])
+
+
+def _use(invocation: Invocation) -> None:
+    out, settings = invocation.out, invocation.settings
+    rerank, embeddings = (
+        given if (given := settings.get(name)) and given.truth else None
+        for name in ("rerank", "embeddings")
+    )
+    settings.pop("rerank", None)
+    pooling = settings.get("pooling")
+    if pooling and not (rerank or embeddings):  # the key would turn chat off
+        out.note(pooling, "With no --embeddings, this goes to `extra_args`.")
+        invocation.extra_args += [pooling.but("--pooling"), settings.pop("pooling")]
+    elif ranks := rerank or (pooling if pooling and pooling.value == "rank" else None):
+        out.give("use", "rerank", ranks)
+        settings.pop("embeddings", None)
+
+
+def _arguments_files(invocation: Invocation) -> None:
+    """Turn the paths in `extra_args` and `env` into this machine's."""
+    out = invocation.out
+
+    def here(file: file_keys.NamedFile) -> str:
+        given = Given(file.text, out.place(file.key))
+        return str(invocation.mounts.on_host(given, out)) if file.flag else file.text
+
+    out.values = file_keys.with_files(out.values, here)
 
 
 def _device(invocation: Invocation) -> None:

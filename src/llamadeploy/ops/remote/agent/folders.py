@@ -38,7 +38,7 @@ def remove_unless_held(folder: Path) -> int:
     """Remove a folder that no command holds, and return the bytes freed."""
     with suppress(OSError), (folder / ".held").open("a+") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        size = sum(path.lstat().st_size for path in folder.iterdir())
+        size = sum(path.lstat().st_size for path in folder.rglob("*") if not path.is_dir())
         shutil.rmtree(folder)
         return size
     return 0

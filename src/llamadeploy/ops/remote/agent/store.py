@@ -102,6 +102,7 @@ def _receive(upload: Upload, item: UploadedFile, folder: Path, wire: Wire) -> No
         file.truncate(item.size)
         os.fsync(file.fileno())
         part.chmod(item.mode)
+        (folder / item.name).parent.mkdir(parents=True, exist_ok=True)
         part.rename(folder / item.name)
 
 
