@@ -209,6 +209,17 @@ def test_profiles_and_text_arrive_as_they_were(lab, cli):
     assert list(lab.two.own.glob("passing/*")) == []
 
 
+def test_a_folder_in_extra_args_arrives_whole(lab, cli):
+    files = {"index.html": "page", "js/twin.js": "page", "js/empty.js": ""}
+    (cli.folder / "ui/js").mkdir(parents=True)
+    for name, text in files.items():
+        (cli.folder / "ui" / name).write_text(text)
+    profile = cli.profile("with-ui", model="hf://a/b/c.gguf", extra_args=["--path", "ui"])
+    cli("render", profile, "--target", "cpu", "--format", "flags", "--host", "one")
+    (there,) = lab.one.own.glob("files/*/folder")
+    assert {name: (there / name).read_text() for name in files} == files
+
+
 def test_each_failure_of_ssh_has_its_cause(lab, cli):
     other = ssh.new_key(cli.folder / "other")
     (cli.folder / "changed").write_text(f"{lab.one.address} {Path(f'{other}.pub').read_text()}")

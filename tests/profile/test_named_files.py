@@ -16,10 +16,12 @@ from llamadeploy.artifacts.loaded_bundles import folder as bundles_folder
 from llamadeploy.artifacts.prune import prune
 from llamadeploy.deploy.kubernetes import prepare as kubernetes
 from llamadeploy.deploy.local.prepare.dry_run import export
+from llamadeploy.deploy.memory_plan import plan_memory
 from llamadeploy.errors import Failure
 from llamadeploy.ops.remote.profiles import pack
 from llamadeploy.ops.remote.uploads import Uploads
 from llamadeploy.plan import dialect
+from llamadeploy.plan.memory.layout import RAM
 from llamadeploy.profile import file_keys, gpu_count
 from llamadeploy.profile.audit import require_files
 from llamadeploy.profile.loader import load
@@ -227,6 +229,20 @@ def test_wishes_and_nulls_survive_a_bundle_a_box_and_show(write, tmp_path, cli):
     (tmp_path / "shown.yaml").write_text(cli("profiles", "show", "b").stdout)
     shown = load(str(tmp_path / "shown.yaml"))
     assert not shown.wishes and shown.profile.declines("mmproj") and shown.profile.declines("draft")
+
+
+def test_an_adapters_weights_count_where_its_layers_are(write, tmp_path, models):
+    (tmp_path / "own/big.gguf").write_bytes(ggufs.adapter(rank=64, layers=30))
+    per_layer = 2 * 64 * 576 * 4
+
+    def counted(**keys):
+        found = plan_memory(load(write(model=str(models.smollm), **keys)), vram_mib=[8000])
+        return found.assessment.estimate.parts.get("LoRA")
+
+    assert counted() is None
+    assert counted(extra_args=["--lora", "big.gguf"]) == {0: 30 * per_layer}
+    on_cpu = {"gpu_layers": 11, "override_tensors": [r"blk\.29\.attn_output\.weight$=CPU"]}
+    assert counted(lora="big.gguf", **on_cpu) == {0: 9 * per_layer, RAM: 21 * per_layer}
 
 
 def test_split_mode_counts_as_its_flag_does():

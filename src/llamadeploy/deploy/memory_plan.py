@@ -72,7 +72,7 @@ def plan_memory(
     )
     size = sum(item.weight.size for item in located)
     try:
-        models = memory.read_models(located)
+        models = memory.read_models(located, profile)
         kept = None
         if device:
             kept = memory.stored_footprint(profile, located, device, host, deployment)

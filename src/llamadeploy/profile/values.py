@@ -54,6 +54,12 @@ def _text(value: str) -> str:
     return _utf8(value)
 
 
+def _each_text(value: Any) -> Any:
+    for item in value if isinstance(value, list) else [value]:
+        _text(str(item))
+    return value
+
+
 def _utf8(value: str) -> str:
     if re.search(r"[\ud800-\udfff]", value):  # as Python keeps an argument's stray bytes
         raise ValueError("should be valid UTF-8")
@@ -125,6 +131,7 @@ AdapterFile = Annotated[File, BeforeValidator(_adapter_file)]
 Names = Annotated[
     Word | Annotated[tuple[Word, ...], Field(min_length=1)],
     one_of("a name, or a list of names", any_case=False),
+    BeforeValidator(_each_text),
 ]
 ANY_SCALAR = _editor_allows({"type": "string"}, {"type": "number"}, {"type": "boolean"})
 SourceText = Annotated[Word, AfterValidator(_source)]

@@ -1,5 +1,6 @@
 """Adding up the memory of a model, its draft and its projector."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -84,6 +85,7 @@ class ModelSet:
     model: Model
     draft: Model | None = None
     projector: Projector | None = None
+    adapters: tuple[Header, ...] = ()
 
     @property
     def most_cpu_layers(self) -> int:
@@ -154,6 +156,7 @@ def estimate(models: ModelSet, arguments: Arguments, cards: Sequence[Card]) -> E
         "compute buffers": context.compute(),
         "draft": draft,
         "mmproj": _projector(models.projector, arguments, layout),
+        "LoRA": _adapters(models.adapters, layout),
         "expert cache": Counter({layout.main: arguments.moe_cache_mib * MIB} if cards else {}),
         "CUDA": cuda,
         "program": Counter({RAM: program}),
@@ -216,6 +219,17 @@ def _draft(
         layout = lay_out(model, arguments, [card.free_mib for card in cards])
         weights = _weights(model, layout, layers)
     return weights, LlamaContext(model, layers, arguments, layout)
+
+
+def _adapters(adapters: Sequence[Header], layout: Layout) -> Counter[int]:
+    """An adapter's tensors go where the tensors that they adapt are."""
+    sizes: Counter[int] = Counter()
+    for tensor in (tensor for header in adapters for tensor in header.tensors):
+        block = re.match(r"blk\.(\d{1,9})\.", tensor.name)
+        known = block and layout.layers[int(block[1]) :]
+        adapted = tensor.name.rpartition(".")[0]
+        sizes[layout.place(adapted, known[0] if known else layout.output)] += tensor.size
+    return sizes
 
 
 def _projector(projector: Projector | None, arguments: Arguments, layout: Layout) -> Counter[int]:

@@ -1,7 +1,7 @@
 """Whether a profile fits this machine's memory, and where its experts go."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from llamadeploy.deploy.device import select_gpus
 from llamadeploy.deploy.local.deployment import LocalDeployment
@@ -16,6 +16,7 @@ from llamadeploy.plan.memory.capacity import Capacity, Card, fit_together, headr
 from llamadeploy.plan.memory.estimate import ModelSet
 from llamadeploy.plan.memory.model import Unknown
 from llamadeploy.plan.plan import Device, Footprint, Plan
+from llamadeploy.profile.audit import adapter_headers
 from llamadeploy.profile.schema import Profile
 from llamadeploy.report import Reporter, human_size
 from llamadeploy.support.files import short_hash
@@ -43,7 +44,7 @@ def fit(
     """Place `experts: auto`, and refuse what can't fit, fetching nothing but headers."""
     serving = deployment.read().serving
     try:
-        models = read_models(located)
+        models = read_models(located, profile)
         kept = stored_footprint(profile, located, device, host, deployment)
         if serving and kept and deployment.is_running(serving.plan):
             return Fitted(assess(profile, models, capacity(device, host), kept).profile, kept)
@@ -99,9 +100,10 @@ def capacity(device: Device, host: Host, deployment: LocalDeployment | None = No
     return Capacity(cards, host.ram_mib, ram, shared=any(gpu.shared_memory for gpu in gpus))
 
 
-def read_models(located: Sequence[Located]) -> ModelSet:
-    """Read the files' headers for `assess`. Raises Unknown."""
-    return ModelSet.from_headers(headers(located))
+def read_models(located: Sequence[Located], profile: Profile | None = None) -> ModelSet:
+    """Read the headers of the weights and the profile's adapters, for `assess`. Raises Unknown."""
+    adapters = tuple(adapter_headers(profile)) if profile else ()
+    return replace(ModelSet.from_headers(headers(located)), adapters=adapters)
 
 
 def stored_footprint(
@@ -159,7 +161,8 @@ def _basis(profile: Profile, located: Sequence[Located], device: Device, host: H
         for file in weight.files
     ]
     cards = [(gpu.name, gpu.memory_mib * (not gpu.shared_memory)) for gpu in _gpus(device, host)]
-    facts = (files, cards, profile.experts, profile.fit, read_arguments(profile))
+    adapters = [header.file_size for header in adapter_headers(profile)]
+    facts = ([*files, *adapters], cards, profile.experts, profile.fit, read_arguments(profile))
     return short_hash(repr(facts))
 
 

@@ -44,7 +44,7 @@ class RouterMemory:
             return fitted
         stored = (model.footprint for model in serving.models if model.footprint)
         if kept := next((each for each in stored if each.basis == fitted.footprint.basis), None):
-            models, room = memory.read_models(located), memory.capacity(device, self.host)
+            models, room = memory.read_models(located, profile), memory.capacity(device, self.host)
             return memory.Fitted(assess(profile, models, room, kept).profile, kept)
         return fitted
 
@@ -54,7 +54,7 @@ class RouterMemory:
         """The RAM that its caches may come to take. None if unknown, or without limit."""
         room = memory.capacity(device, self.host, self.deployment)
         try:
-            found = assess(profile, memory.read_models(located), room).estimate
+            found = assess(profile, memory.read_models(located, profile), room).estimate
         except Unknown:
             return None
         prompts = found.prompt_cache_mib
