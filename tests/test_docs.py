@@ -24,7 +24,9 @@ OTHERS_FLAGS = {
     # llama-server
     "--cors-origins", "--device", "--fit", "--load-mode", "--models-memory-margin", "--no-mmap",
     "--no-models-autoload", "--no-webui", "--override-kv", "--rpc", "--split-mode", "--swa-full",
-    "--tensor-split", "--timeout", "--cors-*",
+    "--tensor-split", "--timeout", "--cors-*", "--path", "--mcp-servers-config", "--temp", "--lora",
+    "--top-k", "--lora-scaled", "--reranking", "--embeddings", "--pooling", "--no-mmproj",
+    "--lookup-cache-dynamic",
     # docker run, and scripts/benchmark
     "--env-file", "--mount", "--cuda-bin", "--unpinned-bin", "--no-gpu",
 }  # fmt: skip

@@ -320,7 +320,7 @@ def test_real_trials_are_rejected_and_cut_off(cli, site, toy):
             bench.measure({"context": "128k"}, 600)
         os.mkfifo(hangs := cli.folder / "never-opens")
         with pytest.raises(OutOfTime):
-            bench.measure({"extra_args": f"[--lora, {hangs}]"}, 1)
+            bench.measure({"extra_args": f"[--spec-type, ngram-cache, -lcd, {hangs}]"}, 1)
         assert not site.identity()
     assert "Paris" in ask(site.url)
 

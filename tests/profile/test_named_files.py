@@ -127,6 +127,11 @@ def test_a_container_is_given_each_file_where_its_flag_points(write):
     assert sorted(mounted[file.text] for file in inside) == sorted(wanted) and len(wanted) == 6
 
 
+def test_render_warns_of_a_missing_file(write, cli):
+    cli.json("render", write(lora=["a, b.gguf", "absent.gguf"]), "--target", "cpu")
+    assert "own/absent.gguf is not on this machine" in cli.said and "b.gguf" not in cli.said
+
+
 def test_plans_that_worked_keep_their_flags_and_digests(write, tmp_path):
     args = ("--lora", f'"{tmp_path}/own/../own/a, b.gguf"', "--path", f"{tmp_path}/own/ui/")
     plan = export(load(write(extra_args=args)), Settings(target="cpu"), "native")

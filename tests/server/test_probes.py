@@ -73,7 +73,7 @@ def scripted(reply):
         message, reason = reply(str(body["messages"][0]["content"]), body["max_tokens"])
         return {"choices": [{"message": message, "finish_reason": reason}]}
 
-    return SimpleNamespace(post=post, budgets=budgets)
+    return SimpleNamespace(post=post, budgets=budgets, has_grammar=False)
 
 
 def test_the_same_in_the_words_of_julys_builds():

@@ -55,6 +55,9 @@ def render(
         message = "A native server has no Compose file."
         raise InvalidInput("invalid-usage", message, "Pass --format flags.")
     loaded = options.load_profile(profile, overrides, settings)
+    for file in loaded.profile.other_files():
+        if not file.path.exists():  # no error, since the export may be for another machine
+            output.reporter.warn(f"{file.named_by}: {file.path} is not on this machine.")
     in_docker = form == "compose" or runtime == "docker" or "image" in given
     kind: RuntimeName = "docker" if in_docker else "native"
     plan = export(loaded, settings, kind, output.reporter)
