@@ -1,6 +1,7 @@
 """What earlier versions stored must open whole. Add a sample for each format; change none."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 from rig import ROOT
@@ -9,6 +10,7 @@ from llamadeploy.artifacts.loaded_bundles import LoadedBundles
 from llamadeploy.deploy.keys import Labels
 from llamadeploy.deploy.kubernetes.state import ClusterState
 from llamadeploy.deploy.local.state import LocalState
+from llamadeploy.deploy.results import Status, status_fields
 from llamadeploy.deploy.state.watchdog_events import Journal
 from llamadeploy.errors import Failure
 from llamadeploy.support import files
@@ -43,3 +45,12 @@ def test_a_newer_format_is_refused(tmp_path):
     (tmp_path / "state.json").write_text('{"format": 99}')
     with pytest.raises(Failure, match="newer llamadeploy"):
         files.read_stored(tmp_path / "state.json", LocalState, "")
+
+
+@pytest.mark.parametrize("sample", ["state-1.json", "state-1-router.json"])
+def test_status_names_the_models_of_an_earlier_record_and_what_they_proved(sample):
+    state = files.read_stored(SAMPLES / sample, LocalState, "")
+    found = Status(**status_fields(SimpleNamespace(name="default"), state, {"url": "http://a:1"}))
+    assert (found.base_url, found.context, found.web_ui) == ("http://a:1/v1", None, None)
+    assert found.model in state.current.plan.parts[0].flags and "chat" in found.capabilities
+    assert len(found.served) == len(state.current.plan.parts)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from llamadeploy.cli import output
 
 if TYPE_CHECKING:
-    from llamadeploy.deploy.results import Preview, Status
+    from llamadeploy.deploy.results import Preview, ServedModel, Status
     from llamadeploy.plan.plan import RoutedModel
 
 
@@ -58,9 +58,12 @@ def show_status(found: "Status", as_json: bool) -> None:
         "URL": f"{found.url}"
         + ("" if local else f" (on {found.bind})")
         + (", through the gateway" if found.gateway else ""),
+        "Base URL": found.base_url,
+        "Web UI": found.web_ui,
         "Device": ", ".join(found.gpus) + weights if found.gpus else "CPU",
         "Server": f"{found.server} ({found.runtime}, llama.cpp {build})",
-        "Models": ", ".join(found.models),
+    }
+    activity = {
         "Uptime": None if found.uptime_s is None else str(timedelta(seconds=found.uptime_s)),
         "Requests": _requests(found),
         "Memory": _memory(found),
@@ -76,8 +79,16 @@ def show_status(found: "Status", as_json: bool) -> None:
         ("Watchdog", f"{output.when(e.at)} {e.action} [{e.cause}] {e.message}")
         for e in found.events
     ]
-    known = [(label, text) for label, text in rows.items() if text]
+    models = [("Model", _in_words(model)) for model in found.served]
+    known = [(label, text) for label, text in (*rows.items(), *models, *activity.items()) if text]
     output.table([*known, *found.backend_rows(), *events])
+
+
+def _in_words(model: "ServedModel") -> str:
+    names = " or ".join((model.name, *model.aliases))
+    context = f"{model.context:,} tokens of context a slot; " if model.context else ""
+    proven = f"proven for {', '.join(model.capabilities)}" if model.capabilities else "unproven"
+    return f"{names} ({context}{proven})"
 
 
 def _requests(found: "Status") -> str | None:

@@ -13,12 +13,23 @@ from llamadeploy.host.usage import Usage
 from llamadeploy.image.advisories import Advisory, affecting
 from llamadeploy.plan.plan import Frozen, Plan
 from llamadeploy.server.load import Load
+from llamadeploy.server.probes import Capability
+from llamadeploy.server.router import value_in
 from llamadeploy.weights.weight import Weight
 
 Phase = Literal[
     "absent", "stopped", "switching", "loading", "serving", "sleeping", "unresponsive", "dead"
 ]
 Row = tuple[str, str]  # a label and its text
+
+
+class ServedModel(Frozen):
+    """One model, as a client needs to know it."""
+
+    name: str  # in the API
+    aliases: tuple[str, ...] = ()
+    context: int | None = None  # of one slot
+    capabilities: tuple[Capability, ...] = ()  # what its last proof showed
 
 
 class Status(Frozen):
@@ -29,6 +40,12 @@ class Status(Frozen):
     running: bool = False
     profile: str | None = None
     url: str | None = None
+    base_url: str | None = None  # of the OpenAI API
+    web_ui: str | None = None  # its address, if the build has one
+    model: str | None = None  # its name in the API; on a router, the first model's
+    context: int | None = None  # of one slot; on a router, the smallest
+    capabilities: tuple[Capability, ...] = ()  # what was proven; on a router, of any model
+    served: tuple[ServedModel, ...] = ()  # the same for each model
     device: str | None = None  # cpu or cuda
     gpus: tuple[str, ...] = ()
     target: str | None = None
@@ -73,13 +90,26 @@ class Preview:
 
 
 def status_fields(
-    deployment: Deployment[Any], state: AnyState, live: Mapping[str, Any]
+    deployment: Deployment[Any],
+    state: AnyState,
+    live: Mapping[str, Any],
+    contexts: Mapping[str, int] | None = None,
 ) -> dict[str, Any]:
-    """The fields of a Status: what the servers say, `live`, over what any backend has on record."""
+    """The fields of a Status: what the servers say, `live`, over what any backend has on record.
+
+    `contexts` are those that the servers give now, by the model's name.
+    """
     fields: dict[str, Any] = {"name": deployment.name, "phase": "absent"}
     if current := state.current:
-        plan = current.plan
+        plan, url = current.plan, live.get("url")
+        served = served_models(plan, current.latest_proof, contexts or {})
         fields |= {
+            "base_url": url and f"{url}/v1",
+            "web_ui": url if current.latest_proof.web_ui else None,
+            "model": served[0].name,
+            "context": min((model.context for model in served if model.context), default=None),
+            "capabilities": tuple(dict.fromkeys(c for model in served for c in model.capabilities)),
+            "served": served,
             "phase": "stopped",
             "profile": plan.profile,
             "device": plan.device.kind,
@@ -102,6 +132,34 @@ def status_fields(
     if state.pending:
         fields |= {"phase": "switching", "switching_to": state.pending.profile}
     return fields
+
+
+def names_of(plan: Plan) -> list[tuple[str, ...]]:
+    """What each of a plan's models is called in the API: its name, and then any others."""
+    aliases = value_in(plan.flags, "--alias", "-a") or plan.profile
+    alone = tuple(name.strip() for name in aliases.split(","))
+    return [(model.name, *model.aliases) for model in plan.models] or [alone]
+
+
+def served_models(plan: Plan, proof: Proof, contexts: Mapping[str, int]) -> tuple[ServedModel, ...]:
+    served = []
+    for (name, *aliases), part in zip(names_of(plan), plan.parts, strict=True):
+        own = proof.models.get(name, proof)
+        served.append(
+            ServedModel(
+                name=name,
+                aliases=tuple(aliases),
+                context=contexts.get(name, own.context),
+                capabilities=() if own.fault else _capabilities(part, own),
+            )
+        )
+    return tuple(served)
+
+
+def _capabilities(plan: Plan, proof: Proof) -> tuple[Capability, ...]:
+    if proof.answers and proof.context is None:  # an earlier version's, whose answers don't say
+        return ("embeddings",) if plan.expectations.embeddings else ("chat",)
+    return tuple(dict.fromkeys(answer.proves for answer in proof.answers if answer.proves))
 
 
 def seconds_since(moment: datetime) -> int:

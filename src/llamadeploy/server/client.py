@@ -93,6 +93,13 @@ class Client:
         except Failure:
             return 0  # dead, hung or started with --no-slots: nothing to wait for
 
+    def has_web_ui(self) -> bool:
+        """Whether it serves a page. A build that could not download one has none."""
+        try:
+            return self.http.head("/", timeout=5).is_success
+        except httpx.HTTPError:
+            return False
+
     def _add_key(self, request: httpx.Request) -> httpx.Request:
         if self._key:
             request.headers.update({b"Authorization": f"Bearer {self._key}".encode()})
@@ -125,6 +132,11 @@ class Client:
     def _no_answer(self, path: str, error: Exception | str) -> Failure:
         message = f"The server at {self.url} gave no answer to {path}: {error}"
         return Failure("server-unreachable", message, _SEE_LOG)
+
+
+def slot_context(props: Any) -> int:
+    """The tokens that one slot holds, from a server's answer to /props."""
+    return int(props["default_generation_settings"]["n_ctx"])
 
 
 def _with_query(path: str, **values: str | bool | None) -> str:

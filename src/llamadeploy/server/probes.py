@@ -13,7 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 from llamadeploy import causes
 from llamadeploy.errors import Failure
 from llamadeploy.server import samples
-from llamadeploy.server.client import Client, Refused
+from llamadeploy.server.client import Client, Refused, slot_context
 
 _CAPITALS = {"France": "Paris", "Japan": "Tokyo"}
 _COLOURS = {"red": (255, 0, 0), "blue": (0, 0, 255)}  # not white: a blind model guesses that
@@ -56,9 +56,13 @@ class Probe(BaseModel):
         return self
 
 
+Capability = Literal["chat", "completion", "vision", "tools", "agent", "embeddings", "rerank"]
+
+
 class Answer(BaseModel, frozen=True):
     question: str
     answer: str
+    proves: Capability | None = None
 
 
 EMBEDDING_PROBES = (
@@ -91,7 +95,7 @@ def prove_text(client: Client, context: int) -> list[Answer]:
                 f"{_CHECK_THE_MODEL} A base or non-English model needs `probes` of its own.",
                 [f"It said: {answer[:200]!r}"],
             )
-        answers.append(Answer(question=question, answer=answer))
+        answers.append(Answer(question=question, answer=answer, proves="chat"))
         preamble = ""  # once is enough, and short prompts take other kernels
     return answers
 
@@ -117,7 +121,8 @@ def prove_vision(client: Client) -> list[Answer]:
                     said,
                 )
             raise _wrong_mmproj(f"The model did not see that an image is {name}.", said)
-        answers.append(Answer(question=f"What color is this ({name}) image?", answer=answer))
+        asked = f"What color is this ({name}) image?"
+        answers.append(Answer(question=asked, answer=answer, proves="vision"))
     return answers
 
 
@@ -137,7 +142,9 @@ def prove_custom(client: Client, probe: Probe, *, pooled: bool = True) -> Answer
             "Check the model file, and that the profile's `probes` suit this model.",
             [f"It said: {answer[:200]!r}"],
         )
-    return Answer(question=probe.prompt, answer=answer)
+    return Answer(
+        question=probe.prompt, answer=answer, proves="vision" if probe.image else probe.kind
+    )
 
 
 def fill_context(client: Client, *, shared: bool) -> Answer:
@@ -146,7 +153,7 @@ def fill_context(client: Client, *, shared: bool) -> Answer:
     Start-up reserves memory for the usual case; the last tokens take more.
     """
     props = client.get("/props")
-    length = props["default_generation_settings"]["n_ctx"] - _FILL_TOKENS - _FILL_SPARE
+    length = slot_context(props) - _FILL_TOKENS - _FILL_SPARE
     slots = 1 if shared else props["total_slots"]
     words = client.post("/tokenize", {"content": samples.long_preamble(4096)})["tokens"]
 
@@ -253,7 +260,7 @@ def _prove_embedding(client: Client, probe: Probe, pooled: bool) -> Answer:
             "Check the model file and its pooling, or give the profile `probes` that suit it.",
             [result],
         )
-    return Answer(question=probe.prompt, answer=result)
+    return Answer(question=probe.prompt, answer=result, proves="embeddings")
 
 
 def _cosine(a: Sequence[float], b: Sequence[float]) -> float:

@@ -8,11 +8,11 @@ from typing import Any
 from llamadeploy.deploy.local import certificate
 from llamadeploy.deploy.local.deployment import LocalDeployment
 from llamadeploy.deploy.local.state import LocalRelease
-from llamadeploy.deploy.results import Status, seconds_since, status_fields
+from llamadeploy.deploy.results import Status, names_of, seconds_since, status_fields
 from llamadeploy.deploy.state.watchdog_events import latest_events
 from llamadeploy.errors import Failure
 from llamadeploy.plan.plan import Plan
-from llamadeploy.server.client import Client
+from llamadeploy.server.client import Client, slot_context
 from llamadeploy.server.load import Load, is_asleep, read_load, reading_keeps_awake, total
 from llamadeploy.server.router import read_states
 from llamadeploy.settings import DEFAULT_LLAMA_REF
@@ -44,7 +44,9 @@ def status_of(deployment: LocalDeployment, *, repeated: bool = False) -> Status:
             fields |= _live(deployment, state.serving, state.pending, repeated)
     except Failure as failure:
         fields |= {"phase": "dead", "problem": failure.in_words}
-    return Status(**status_fields(deployment, state, fields))
+    answers = fields.get("phase") in ("serving", "sleeping")
+    contexts = _contexts(deployment, state.serving.plan) if state.serving and answers else {}
+    return Status(**status_fields(deployment, state, fields, contexts))
 
 
 def logs_of(
@@ -118,6 +120,16 @@ def _warnings(deployment: LocalDeployment, plan: Plan) -> Iterator[str]:
                 "This llama.cpp shows each model's arguments at /models to those with no key. "
                 f"--gateway ends that, and so does --llama-ref {DEFAULT_LLAMA_REF}."
             )
+
+
+def _contexts(deployment: LocalDeployment, plan: Plan) -> dict[str, int]:
+    """A slot's context for each loaded model. After a restart, --fit may have chosen another."""
+    client, contexts = deployment.client(plan), {}
+    for name, *_ in names_of(plan):
+        client.model = name if plan.models else None
+        with suppress(Failure):
+            contexts[name] = slot_context(client.get("/props", timeout=2))
+    return contexts
 
 
 def _sleeps(client: Client, plan: Plan) -> bool:

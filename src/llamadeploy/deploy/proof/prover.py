@@ -17,7 +17,7 @@ from llamadeploy.plan.plan import Plan
 from llamadeploy.report import Reporter
 from llamadeploy.server import activity, probes, samples
 from llamadeploy.server import log as server_log
-from llamadeploy.server.client import Client
+from llamadeploy.server.client import Client, slot_context
 from llamadeploy.settings import Settings
 
 _LOG_LINES = 5000
@@ -154,7 +154,7 @@ def from_log(target: ProofTarget, cause: str, message: str, fix: str, *facts: st
 def _run_probes(plan: Plan, client: Client, props: Any, gpu_mib: float, brief: bool) -> Proof:
     expected = plan.expectations
     # How much room a long prompt may take.
-    context = 0 if brief else props["default_generation_settings"]["n_ctx"]
+    context = 0 if brief else slot_context(props)
     custom = expected.probes or (probes.EMBEDDING_PROBES if expected.embeddings else None)
     if custom:
         answers = [probes.prove_custom(client, probe, pooled=expected.pooled) for probe in custom]
@@ -182,4 +182,6 @@ def _run_probes(plan: Plan, client: Client, props: Any, gpu_mib: float, brief: b
         tok_s=speed and round(speed, 1),
         gpu_weights_mib=round(gpu_mib, 1),
         llama_build=props.get("build_info", "unknown"),
+        context=slot_context(props),
+        web_ui=client.has_web_ui(),
     )

@@ -32,6 +32,8 @@ class Proof(Frozen):
     tok_s: float | None  # embedding models generate nothing
     gpu_weights_mib: float
     llama_build: str
+    context: int | None = None  # of one slot
+    web_ui: bool = False
     kv_mib_per_token: float | None = None
     state_mib: float | None = None  # a hybrid model's, for each prompt; None: not yet read
     window_tokens: int | None = None  # of sliding-window layers
