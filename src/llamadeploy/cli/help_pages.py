@@ -7,6 +7,7 @@ from llamadeploy.cli import options
 
 _COMMANDS = {
     "Serve": ("up", "switch", "rollback", "down", "router"),
+    "Use it": ("chat", "connect", "launch"),
     "Check on it": ("status", "logs", "verify", "diagnose", "watchdog"),
     "Manage a running server": ("key", "slots", "bench", "tune"),
     "Choose what to serve": ("profiles", "plan", "render"),
@@ -24,6 +25,9 @@ _EXAMPLES = {
     "up": ("up qwen", "up ./model.gguf --set context=16384", "up qwen --bind 0.0.0.0 --gateway"),
     "switch": ("switch gemma4-e2b",),
     "router": ("router qwen gemma4-e2b", "router list"),
+    "chat": ("chat", "chat 'Review this' < change.diff", "chat --image cat.png 'What is this?'"),
+    "connect": ("connect opencode", "connect continue --url http://gpu.lan:8089 --key-name laptop"),
+    "launch": ("launch claude", "launch codex --host gpu1 -- exec 'Fix the failing test'"),
     "plan": ("plan qwen --vram 6G --ram 32G",),
     "render": ("render qwen --target sm_86 > compose.yaml",),
     "key": ("key create laptop", "key revoke laptop"),

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 from importlib import import_module
+from itertools import takewhile
 from typing import Annotated, Any, NoReturn
 
 import typer
@@ -15,11 +16,14 @@ from llamadeploy.errors import Interrupted, InvalidInput, as_failure
 
 # The modules of this package that hold commands.
 _MODULES = (
-    "bench", "bundle", "diagnose", "doctor", "images", "key", "lifecycle", "plan", "profiles",
-    "provision", "render", "router", "slots", "status", "storage", "tune", "uninstall", "watchdog",
+    "bench", "bundle", "chat", "clients", "diagnose", "doctor", "images", "key", "lifecycle",
+    "plan", "profiles", "provision", "render", "router", "slots", "status", "storage", "tune",
+    "uninstall", "watchdog",
 )  # fmt: skip
 # These act on no machine. All others get --host, and need not know of it.
 _NO_HOST = ("targets", "schema", "import")
+# These run here, and use --host only to find the server.
+_CLIENTS = ("connect", "launch", "chat")
 
 
 def make_app() -> typer.Typer:
@@ -75,7 +79,7 @@ def _divert(context: Any, _: object, names: list[str] | None) -> None:
 
             sys.exit(run(context, hosts))
 
-    if hosts:
+    if hosts and context.command.name not in _CLIENTS:
         context.command.callback = elsewhere
 
 
@@ -96,7 +100,8 @@ def main() -> NoReturn:
         if os.environ.get("LLAMADEPLOY_DEBUG"):
             raise
         failure = _usage(error) if isinstance(error, typer.TyperException) else as_failure(error)
-        output.failure(failure, as_json="--json" in sys.argv)
+        own_args = takewhile(lambda arg: arg != "--", sys.argv)  # the rest may be a client's
+        output.failure(failure, as_json="--json" in own_args)
         code = failure.exit_code
     gc.freeze()  # nor is there a point in collecting on the way out
     sys.exit(code)

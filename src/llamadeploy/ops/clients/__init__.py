@@ -1,0 +1,1 @@
+"""Connecting clients to a deployment: their settings, starting them, and a chat of our own."""
