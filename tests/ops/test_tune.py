@@ -19,8 +19,9 @@ from llamadeploy.errors import InvalidInput
 from llamadeploy.ops.bench.agent import AgentTurn
 from llamadeploy.ops.bench.workload import Workload
 from llamadeploy.ops.tune import trials
+from llamadeploy.ops.tune.pairs import compare
 from llamadeploy.ops.tune.profiles import Origin, destination, save
-from llamadeploy.ops.tune.search import OutOfTime, Reading, Rejected, Search, compare
+from llamadeploy.ops.tune.search import OutOfTime, Reading, Rejected, Search
 from llamadeploy.ops.tune.timing import time_requests
 from llamadeploy.ops.tune.trial_servers import trial_servers
 from llamadeploy.ops.tune.trials import FreeMemory

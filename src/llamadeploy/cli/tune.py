@@ -53,7 +53,7 @@ def tune(
     from llamadeploy.ops.tune import tuner
     from llamadeploy.ops.tune.profiles import Origin, destination, running_origin
 
-    seconds, settings = _seconds(budget), options.settings_from(context)
+    seconds, settings = budget_seconds(budget), options.settings_from(context)
     require_local(settings, "tune")
     overrides = [*(overrides or ()), *([f"use={use}"] if use else [])]
     if profile is None:
@@ -89,7 +89,7 @@ def tune(
         _show(result, deployment.command(f"{'switch' if serving else 'up'} {result.profile}"))
 
 
-def _seconds(text: str) -> float:
+def budget_seconds(text: str) -> float:
     found = re.fullmatch(r"([0-9]{1,5}(?:\.[0-9]+)?)([smh]?)", text)
     if not found or not (seconds := float(found[1]) * _UNITS[found[2]]):
         fix = "Write it as 90s, 10m or 1h."

@@ -31,7 +31,7 @@ def protect_old_server(new: LocalServer, *, force: bool, may_fit: bool = True) -
         return
     if may_fit and fits_beside(plan, detect()):
         reporter.warn(f"{why}, so {plan.profile} is first proven beside it.")
-        trial = LocalServer(context, _set_aside(plan), new.earlier)
+        trial = LocalServer(context, set_aside(plan), new.earlier)
         deployment.record(trial.plan, SwitchStage.OLD_RUNNING)
         trial.start()
         trial.stop()
@@ -68,7 +68,7 @@ def require_startable(plan: Plan, deployment: LocalDeployment, reporter: Reporte
         raise Failure("image-not-found", f"The image that was {server.location} is gone.", fix)
 
 
-def _set_aside(plan: Plan) -> Plan:
+def set_aside(plan: Plan) -> Plan:
     """The same server, where no client finds it."""
     port = private_port(plan.endpoint.port)
     endpoint = plan.endpoint.model_copy(update={"bind": LOOPBACK, "port": port, "gateway": None})

@@ -2,13 +2,20 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import cycle, islice
-from math import exp, log, sqrt
-from statistics import mean, median, stdev
+from itertools import chain, islice
+from statistics import median
 from typing import Any
 
 from pydantic import BaseModel
 
+from llamadeploy.ops.tune.pairs import (
+    FEWEST_PAIRS,
+    MOST_PAIRS,
+    WORTHWHILE,
+    Ratio,
+    by_turns,
+    compare,
+)
 from llamadeploy.ops.tune.tunables import (
     Best,
     Placement,
@@ -20,35 +27,10 @@ from llamadeploy.ops.tune.tunables import (
 )
 from llamadeploy.report import Reporter
 
-# Student's t at 95%, by the number of pairs.
-_T = {3: 2.920, 4: 2.353, 5: 2.132, 6: 2.015, 7: 1.943, 8: 1.895}
-_FEWEST_PAIRS, MOST_PAIRS = min(_T), max(_T)
-_WORTHWHILE = 1.02  # a smaller gain may be real, and is still not worth a profile
-
 _WANTED_PAIRS = 5
 _SLACK = 1.15  # a trial may take this much longer than the last like it
 _PATIENCE = 3  # one that takes this many times as long as the best can't be the winner
 _LEAST_PATIENCE_SECONDS = 10
-
-
-@dataclass(frozen=True)
-class Ratio:
-    typical: float  # the geometric mean
-    at_least: float  # with 95% confidence
-
-    @property
-    def wins(self) -> bool:
-        return self.at_least > 1 and self.typical >= _WORTHWHILE
-
-
-def compare(before: Sequence[float], after: Sequence[float]) -> Ratio:
-    """Tell a gain from noise, by a one-sided, paired t-test on the logarithms of speeds.
-
-    Each pair was measured back to back, so a drift of the whole machine cancels out.
-    """
-    logs = [log(new / old) for old, new in zip(before, after, strict=True)]
-    doubt = _T[len(logs)] * stdev(logs) / sqrt(len(logs))
-    return Ratio(exp(mean(logs)), exp(mean(logs) - doubt))
 
 
 class Rejected(Exception):
@@ -112,7 +94,7 @@ class Search:
         self.cut_short = False
         # More pairs tell smaller gains from the noise, but the search gets half of the time.
         affordable = int(self.left() / 2 / self._pair_seconds)
-        self._pairs = max(min(affordable, _WANTED_PAIRS), _FEWEST_PAIRS)
+        self._pairs = max(min(affordable, _WANTED_PAIRS), FEWEST_PAIRS)
 
     def explore(self) -> None:
         """Try settings until a round finds nothing, or only the time for the reruns is left."""
@@ -137,7 +119,7 @@ class Search:
 
         It leaves `sparing` seconds of the budget, if the reruns can do without them.
         """
-        kept = sparing if self.left() - sparing >= _FEWEST_PAIRS * self._pair_seconds else 0
+        kept = sparing if self.left() - sparing >= FEWEST_PAIRS * self._pair_seconds else 0
         return self._rerun({}, self.original, self.best, self.best_reading, keep=kept)
 
     @property
@@ -147,7 +129,7 @@ class Search:
     @property
     def _reserve(self) -> float:
         """The seconds kept for reruns. Until there is a candidate, searching needs them more."""
-        return (self._pairs if self.best else _FEWEST_PAIRS) * self._pair_seconds
+        return (self._pairs if self.best else FEWEST_PAIRS) * self._pair_seconds
 
     def _vary(self, tunable: Tunable) -> None:
         base, to_beat = self.facts.values, self.best_reading
@@ -189,15 +171,14 @@ class Search:
         """Measure two settings in pairs, whose number follows from the time, not from results."""
         affordable = (self.left() - keep) / (old_reading.seconds + new_reading.seconds)
         pairs = min(int(affordable), MOST_PAIRS)
-        if pairs < _FEWEST_PAIRS:
+        if pairs < FEWEST_PAIRS:
             self.cut_short = True
             return None
         self.reporter.step(f"Rerunning {_named(new)} and {_named(old)}, {pairs} times each")
         before: list[Reading] = []
         after: list[Reading] = []
-        sides = [(old, before), (new, after)]
-        # Each goes first by turns, in case the second place is the better one.
-        for side, readings in islice(cycle([*sides, *reversed(sides)]), 2 * pairs):
+        turns = islice(by_turns((old, before), (new, after)), pairs)
+        for side, readings in chain.from_iterable(turns):
             try:
                 readings.append(self.measure(side, self.left() - keep))
             except OutOfTime:
@@ -206,7 +187,7 @@ class Search:
                 self._reject(side, rejection)
                 return None
             self.reporter.step(f"{_named(side)}: {speeds(readings[-1])}")
-        if (done := min(len(before), len(after))) < _FEWEST_PAIRS:
+        if (done := min(len(before), len(after))) < FEWEST_PAIRS:
             self.cut_short = True
             return None
         return Reruns(before[:done], after[:done])
@@ -237,7 +218,7 @@ def _measured(changes: Values, reading: Reading) -> Tried:
 
 def _looks_better(reading: Reading, best: Reading) -> bool:
     steady = min(reading.scores) > best.score
-    return steady and reading.score >= best.score * _WORTHWHILE
+    return steady and reading.score >= best.score * WORTHWHILE
 
 
 def _named(changes: Values) -> str:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from llamadeploy.deploy import transaction
 from llamadeploy.deploy.choose_backend import require_local
-from llamadeploy.deploy.local.backend import locked
+from llamadeploy.deploy.local.backend import LocalBackend, locked
 from llamadeploy.deploy.local.deployment import Context
 from llamadeploy.deploy.local.engine_restart import EngineWatch
 from llamadeploy.deploy.local.prepare.options import ADDRESS, resolve
@@ -63,20 +63,26 @@ class TrialServers:
 
 @contextmanager
 def trial_servers(settings: Settings, reporter: Reporter = SILENT) -> Iterator[TrialServers]:
-    """Lock the deployment. What serves is stopped for the first trial, and restored at the end."""
+    """Lock the deployment, and pause it."""
     require_local(settings, "tune")
-    with locked(settings, reporter) as backend:
-        deployment = backend.deployment
-        before = deployment.read()
-        old = before.serving.plan if before.serving else None
-        if old:
-            require_restorable(old, deployment, reporter)
-        deployment.reserve.claim()
-        engine = EngineWatch(deployment.engine, old, reporter)
-        with backend.crash_guard(old):
-            with transaction.undone_on_failure(backend, before), engine.blaming_outage():
-                yield TrialServers(backend.context)
-            undone = transaction.undo(backend, before) if deployment.read().pending else {}
-        if problem := undone.get("restore_error"):
-            message = f"What served before did not come back: {problem}"
-            raise Failure("server-crashed", message, "Run `llamadeploy up` again.")
+    with locked(settings, reporter) as backend, paused(backend) as servers:
+        yield servers
+
+
+@contextmanager
+def paused(backend: LocalBackend) -> Iterator[TrialServers]:
+    """Stop what serves for the first trial. At the end it is restored, unless it was replaced."""
+    deployment, reporter = backend.deployment, backend.reporter
+    before = deployment.read()
+    old = before.serving.plan if before.serving else None
+    if old:
+        require_restorable(old, deployment, reporter)
+    deployment.reserve.claim()
+    engine = EngineWatch(deployment.engine, old, reporter)
+    with backend.crash_guard(old):
+        with transaction.undone_on_failure(backend, before), engine.blaming_outage():
+            yield TrialServers(backend.context)
+        undone = transaction.undo(backend, before) if deployment.read().pending else {}
+    if problem := undone.get("restore_error"):
+        message = f"What served before did not come back: {problem}"
+        raise Failure("server-crashed", message, "Run `llamadeploy up` again.")

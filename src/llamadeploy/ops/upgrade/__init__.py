@@ -1,0 +1,1 @@
+"""Moving a deployment to another llama.cpp, only if that is no worse."""

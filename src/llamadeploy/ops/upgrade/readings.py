@@ -1,0 +1,80 @@
+"""Measuring each model of a running trial. Both builds get the same requests."""
+
+from dataclasses import dataclass, field
+
+from llamadeploy.deploy.local.deployment import Context
+from llamadeploy.deploy.local.prove import OneModel
+from llamadeploy.deploy.local.router.prove import Router
+from llamadeploy.deploy.proof.prover import Prover
+from llamadeploy.host.usage import usage_of
+from llamadeploy.ops.bench.agent import AgentTurn
+from llamadeploy.ops.bench.chat import Chat
+from llamadeploy.ops.bench.documents import documents_tok_s
+from llamadeploy.ops.bench.workload import Workload
+from llamadeploy.ops.tune.timing import Requests, size_requests, time_requests
+from llamadeploy.ops.upgrade.comparison import Readings
+from llamadeploy.plan.plan import Plan
+from llamadeploy.plan.router import naming
+
+_SHORT_ANSWER = 2  # tokens, where only the prompt matters
+
+
+@dataclass
+class Meter:
+    context: Context
+    workload: Workload
+    _requests: dict[str, Requests] = field(default_factory=dict)  # as the first trial sized them
+
+    def read(self, plan: Plan) -> Readings:
+        if not plan.models:
+            prover = OneModel(self.context, plan).prover()
+            figures = self._speeds(plan.profile, prover)
+            pids = self.context.deployment.runtime_of(plan).pids()
+            return _of(plan.profile, figures | _memory(pids, plan))
+        router = Router(self.context, plan)
+        readings: dict[tuple[str, str], float] = {}
+        for name in (model.name for model in plan.models):
+            with naming(name), router.proving(router.ready(), name) as prover:
+                router.models.load(name)
+                figures = self._speeds(name, prover)
+            pids = [child.pid for child in router.models.children() or () if child.name == name]
+            readings |= _of(name, figures | _memory(pids, plan.part(name)))
+        return readings
+
+    def _speeds(self, name: str, prover: Prover) -> dict[str, float]:
+        plan, client = prover.target.plan, prover.target.client
+        with prover.finding_the_cause():
+            context = int(prover.target.props()["default_generation_settings"]["n_ctx"])
+            if plan.expectations.embeddings:
+                speed = documents_tok_s(client, context, rerank="--reranking" in plan.flags)
+                return {"prompt_tok_s": speed, "context": context}
+            chat = Chat(client)
+            if name not in self._requests:
+                self._requests[name] = size_requests(
+                    chat, self.workload, context, agent=False, on_gpu=plan.device.is_gpu
+                )
+            reading = time_requests(chat, self._requests[name], "both")
+            return {
+                "prompt_tok_s": reading.prompt_tok_s,
+                "generation_tok_s": reading.generation_tok_s,
+                "cache_reuse_percent": _cache_reuse(chat, self._requests[name]),
+                "context": context,
+            }
+
+
+def _cache_reuse(chat: Chat, requests: Requests) -> float:
+    """The percentage of a conversation's second prompt that the server need not read."""
+    first = requests.prompts[0] if isinstance(requests, AgentTurn) else str(requests.content())
+    _, second = AgentTurn((first, "Go on."), requests.prompt_tokens, _SHORT_ANSWER).run(chat)
+    return 100 * second.cached_tokens / (second.prompt_tokens or requests.prompt_tokens)
+
+
+def _memory(pids: list[int], plan: Plan) -> dict[str, float]:
+    """What this machine can see of it."""
+    usage = usage_of(pids, gpu=plan.device.is_gpu)
+    held = {"gpu_mib": usage.gpu_mib, "ram_mib": usage.ram_mib}
+    return {name: mib for name, mib in held.items() if mib}
+
+
+def _of(model: str, figures: dict[str, float]) -> dict[tuple[str, str], float]:
+    return {(model, name): value for name, value in figures.items()}

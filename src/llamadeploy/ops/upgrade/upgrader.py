@@ -1,0 +1,155 @@
+"""`upgrade`: prove the new build, compare it with the old, and keep it if it is no worse.
+
+To the deployment's state it is all one switch, which is committed or undone like any other.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from pydantic import BaseModel
+
+from llamadeploy.deploy import transaction
+from llamadeploy.deploy.choose_backend import require_local
+from llamadeploy.deploy.local.backend import LocalBackend, locked
+from llamadeploy.deploy.local.deployment import LocalDeployment
+from llamadeploy.deploy.local.prepare.obtain_server import ServerFinder
+from llamadeploy.deploy.local.restorable import set_aside
+from llamadeploy.deploy.local.state import LocalRelease
+from llamadeploy.deploy.results import Status
+from llamadeploy.errors import Failure, Interrupted, InvalidInput
+from llamadeploy.ops.bench.workload import Workload
+from llamadeploy.ops.tune.trial_servers import TrialServers, paused
+from llamadeploy.ops.upgrade import candidate
+from llamadeploy.ops.upgrade.comparison import Compared, Comparison, Readings, Side, compare_builds
+from llamadeploy.ops.upgrade.readings import Meter
+from llamadeploy.plan.plan import Plan, Server
+from llamadeploy.report import SILENT, Reporter
+from llamadeploy.settings import Settings
+
+_ON_KUBERNETES = "Compare the builds on one machine with the same GPU, and `switch` with --image."
+
+
+class Build(BaseModel):
+    server: str  # an image's name, or a binary's path
+    llama_build: int | None
+
+    def __str__(self) -> str:
+        return f"b{self.llama_build} ({self.server})" if self.llama_build else self.server
+
+
+class Upgrade(BaseModel):
+    """What `upgrade` found and did."""
+
+    kept: bool = False  # the deployment now runs `new`
+    old: Build
+    new: Build
+    comparison: tuple[Compared, ...] = ()  # empty if it ran `new` already
+    pairs: int = 0
+
+
+class Worse(Failure):
+    """The new build works, but is not kept."""
+
+    def __init__(self, result: Upgrade, comparison: Comparison) -> None:
+        losses = "; ".join(
+            f"{row.model}: {row.label} {row.old:g} to {row.new:g}" for row in comparison.worse
+        )
+        fix = "Stay on the old build, or pass --force to move all the same."
+        super().__init__("too-slow", f"llama.cpp {result.new} is worse. {losses}.", fix)
+        self.result = result
+
+
+def upgrade(
+    settings: Settings,
+    reporter: Reporter = SILENT,
+    *,
+    force: bool = False,
+    budget: float = 300,  # seconds
+    workload: Workload | None = None,
+    before_pause: Callable[[], None] = lambda: None,
+) -> tuple[Upgrade, Status]:
+    """Move to the build that the settings name, or else the default. `force` accepts a worse one.
+
+    On any failure, `Worse` included, the old build serves again.
+    """
+    require_local(settings, "upgrade", _ON_KUBERNETES)
+    with locked(settings, reporter) as backend:
+        serving = _proven(backend.deployment)
+        found = candidate.find(backend.context, serving)
+        result = _between(serving, found.server, found.build)
+        with _reporting(result):
+            change = candidate.change_to(backend.context, serving.plan, found)
+            if found.server == serving.plan.server:
+                transaction.serve(backend, change)
+            else:
+                before_pause()
+                with paused(backend) as servers:
+                    plans: dict[Side, Plan] = {"old": serving.plan, "new": change.plan}
+                    comparison = _try(servers, plans, result, workload or Workload(), budget)
+                    result.comparison, result.pairs = tuple(comparison.rows), comparison.pairs
+                    if comparison.worse and not force:
+                        raise Worse(result, comparison)
+                    transaction.replace(backend, change)
+        return result.model_copy(update={"kept": True}), backend.status()
+
+
+def preview(settings: Settings, reporter: Reporter = SILENT) -> Upgrade:
+    """Say which build `upgrade` would try, with nothing fetched."""
+    require_local(settings, "upgrade", _ON_KUBERNETES)
+    context = LocalBackend(settings, reporter).context
+    serving = _proven(context.deployment)
+    found = candidate.find(context, serving, ServerFinder.preview)
+    return _between(serving, found.server, found.build)
+
+
+def _proven(deployment: LocalDeployment) -> LocalRelease:
+    serving = deployment.require_running()
+    if fault := serving.latest_proof.fault:
+        message = f"A server that failed its last proof can't be compared with. {fault.message}"
+        fix = f"Run `{deployment.command('verify')}`, or `up` to move with no comparison."
+        raise Failure(fault.cause, message, fix)
+    return serving
+
+
+def _between(serving: LocalRelease, server: Server, build: int | None) -> Upgrade:
+    old = Build(server=serving.plan.server.location, llama_build=serving.build)
+    return Upgrade(old=old, new=Build(server=server.location, llama_build=build))
+
+
+def _try(
+    servers: TrialServers, plans: dict[Side, Plan], builds: Upgrade, work: Workload, budget: float
+) -> Comparison:
+    """Prove the new build, and then measure fresh starts of both, each alone on the machine."""
+    reporter, quiet = servers.context.reporter, servers.quietly()
+    aside = {side: set_aside(plan) for side, plan in plans.items()}
+    reporter.step(f"Proving llama.cpp {builds.new}")
+    with _naming("new"), servers.run(aside["new"]):
+        pass
+    meter = Meter(quiet.context, work)
+
+    def measure(side: Side) -> Readings:
+        reporter.step(f"Measuring the {side} build")
+        with _naming(side), quiet.run(aside[side]):
+            return meter.read(aside[side])
+
+    return compare_builds(measure, budget)
+
+
+@contextmanager
+def _naming(side: Side) -> Iterator[None]:
+    try:
+        yield
+    except Failure as failure:
+        if not isinstance(failure, Interrupted | InvalidInput):
+            failure.message = f"On the {side} build: {failure.message}"
+        raise
+
+
+@contextmanager
+def _reporting(result: Upgrade) -> Iterator[None]:
+    """Add what is known so far to the report of a failure."""
+    try:
+        yield
+    except Failure as failure:
+        failure.details |= result.model_dump(mode="json")
+        raise
