@@ -132,3 +132,5 @@ def _show(figures: "Figures") -> None:
         "Peak memory": memory and f"{memory.ram_mib} MiB of RAM{on_gpu}",
     }
     output.table([(label, str(text)) for label, text in rows.items() if text])
+    for finding in figures.findings:
+        output.result(f"\nSlow: {finding.what}\nfix: {finding.fix}")

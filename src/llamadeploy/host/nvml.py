@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import pynvml
 
@@ -15,6 +15,18 @@ class NvmlReading:
     gpus: tuple[Gpu, ...] = ()  # `memory_mib` is 0 where NVML can't say
     driver: str | None = None
     error: str | None = None  # NVML's own words, as nvidia-smi would print them
+
+
+Limit = Literal["heat", "power brake", "power limit"]
+
+
+@dataclass(frozen=True)
+class Clock:
+    """A GPU's clock at one moment."""
+
+    mhz: int
+    max_mhz: int
+    held_by: Limit | None  # None also for what is normal: idling, and the card's own power limit
 
 
 def read_nvml() -> NvmlReading:
@@ -35,6 +47,37 @@ def gpu_mib_by_process() -> dict[int, int]:
                 if each.usedGpuMemory:
                     held[each.pid] = held.get(each.pid, 0) + (each.usedGpuMemory >> 20)
     return held
+
+
+def read_clocks() -> dict[int, Clock]:
+    """Each GPU's clock by its index, where the driver gives it: from 535 on, and not on Jetson."""
+    clocks = {}
+    with suppress(pynvml.NVMLError), _session():
+        for index, handle in _handles().items():
+            with suppress(pynvml.NVMLError):
+                clocks[index] = Clock(
+                    pynvml.nvmlDeviceGetClockInfo(handle, pynvml.NVML_CLOCK_SM),
+                    pynvml.nvmlDeviceGetMaxClockInfo(handle, pynvml.NVML_CLOCK_SM),
+                    _limit(handle),
+                )
+    return clocks
+
+
+def _limit(handle: Any) -> Limit | None:
+    reasons = pynvml.nvmlDeviceGetCurrentClocksEventReasons(handle)
+    # Not HwSlowdown, which sums two of these up, and may also be set while the clock changes.
+    if reasons & pynvml.nvmlClocksEventReasonGpuIdle:
+        return None
+    hot = pynvml.nvmlClocksEventReasonSwThermalSlowdown
+    if reasons & (hot | pynvml.nvmlClocksEventReasonHwThermalSlowdown):
+        return "heat"
+    if reasons & pynvml.nvmlClocksEventReasonHwPowerBrakeSlowdown:
+        return "power brake"
+    if reasons & pynvml.nvmlClocksEventReasonSwPowerCap:
+        default = pynvml.nvmlDeviceGetPowerManagementDefaultLimit(handle)
+        if pynvml.nvmlDeviceGetEnforcedPowerLimit(handle) < default:
+            return "power limit"
+    return None
 
 
 @contextmanager

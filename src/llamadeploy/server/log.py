@@ -61,15 +61,48 @@ def lacks_attention_kernels(log: str) -> bool:
     return any("FA_QUANTS" not in line for line in _find(r"system_info:.*\bCUDA : .*", log))
 
 
-def latest_start(log: Iterable[str]) -> str:
-    """The buffer lines of the last start alone: a container's log spans its restarts."""
+def converts_cache(log: str) -> bool:
+    """Whether attention has had to convert the cache to f16, for lack of a kernel."""
+    return bool(_find("no FlashAttention vector kernel compiled", log))
+
+
+def cache_in_ram(log: str) -> bool:
+    """Whether all of the KV cache is in RAM."""
+    buffers = _find(r"(?<!\S)(\S+) KV buffer size", log)
+    return bool(buffers) and all(re.match("CPU|CUDA_Host", name) for name in buffers)
+
+
+def graph_splits(log: str) -> int | None:
+    """The parts of the model's graph for one token. A new one begins where the device changes."""
+    if not (layers := offloaded_layers(log)):
+        return None
+    loaded = log.rpartition("offloaded {}/{} layers".format(*layers))[2]
+    found = _find(r"graph(?: splits| ?[^:\n]*: nodes = .*?, splits) = ([^,\n]*)", loaded)
+    # Where two numbers are given, the other is for a prompt's batch, and is not smaller.
+    counts = re.findall(r"(?<![\d=])\d{1,9}", found[0]) if found else []
+    return min(map(int, counts), default=None)
+
+
+def cuda_archs(log: str) -> set[int] | None:
+    """The archs that the build has code for, be it machine code or PTX."""
+    found = _find(r"system_info:.*\bCUDA : ARCHS = ([\d,]+)", log)
+    return {int(arch) // 10 for arch in re.findall(r"\d{1,9}", found[-1])} if found else None
+
+
+def since_latest_start(log: Iterable[str]) -> list[str]:
+    """The lines of the last start alone: a container's log spans its restarts."""
     lines: list[str] = []
     for line in log:
         if "system_info:" in line and not _METADATA.match(line):
             lines.clear()
-        if "model buffer size" in line:
-            lines.append(line)
-    return "\n".join(lines)
+        lines.append(line)
+    return lines
+
+
+def latest_start(log: Iterable[str]) -> str:
+    """The buffer lines of the last start."""
+    few = (line for line in log if "model buffer size" in line or "system_info:" in line)
+    return "\n".join(line for line in since_latest_start(few) if "model buffer size" in line)
 
 
 def unused_vector_instructions(log: str, cpu_flags: Collection[str]) -> list[str]:

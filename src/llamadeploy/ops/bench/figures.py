@@ -9,6 +9,7 @@ from pydantic import BaseModel
 
 from llamadeploy.errors import Failure
 from llamadeploy.ops.bench.chat import Sample
+from llamadeploy.ops.bench.slow.finding import Finding
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,7 @@ class Figures(BaseModel):
     tokens_estimated: bool
     runs: int
     clients: int
+    findings: tuple[Finding, ...] = ()  # why it is slow
 
 
 def summarise(

@@ -9,9 +9,11 @@ from llamadeploy.errors import Failure, InvalidInput
 from llamadeploy.ops.bench import workload as contents
 from llamadeploy.ops.bench.chat import Chat, mostly_loop
 from llamadeploy.ops.bench.figures import Figures, TimedRun, summarise
+from llamadeploy.ops.bench.slow.in_requests import rejected_draft
 from llamadeploy.ops.bench.workload import Content, Workload
 from llamadeploy.report import Reporter
 from llamadeploy.server.client import Client
+from llamadeploy.server.requests_log import Request
 from llamadeploy.support.threads import in_background
 
 _RUNS = 5
@@ -79,12 +81,14 @@ def measure(chat: Chat, sized: SizedWorkload, workload: Workload, reporter: Repo
         reporter.warn("The server sent no `usage`, so the numbers of tokens are estimates.")
     if figures.tokens < sized.tokens / 2:
         reporter.warn(f"Answers ended after {figures.tokens} of {sized.tokens} tokens.")
-    if figures.draft_acceptance and mostly_loop([s for run in runs for s in run.samples]):
+    samples = [sample for run in runs for sample in run.samples]
+    if figures.draft_acceptance and mostly_loop(samples):
         reporter.warn("The answers repeat themselves, which flatters a draft.")
     if figures.prompt_tokens < sized.prompt_tokens * 0.8 and not cycles:
         cut = f"{figures.prompt_tokens:,} of {sized.prompt_tokens:,}"
         reporter.warn(f"The server read only {cut} prompt tokens; its context may be too small.")
-    return figures
+    answers = [Request(generated=s.tokens, drafted=s.drafted, accepted=s.accepted) for s in samples]
+    return figures.model_copy(update={"findings": tuple(rejected_draft(answers))})
 
 
 def _words_for(prompt_tokens: int, overhead: int | None, chat: Chat) -> int:

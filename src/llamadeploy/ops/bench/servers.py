@@ -1,25 +1,23 @@
 """`bench`, of a deployment or of any server that speaks OpenAI's API."""
 
 import re
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from urllib.parse import urlsplit
 
 from llamadeploy.deploy.choose_backend import require_local
 from llamadeploy.deploy.local.backend import recovered
-from llamadeploy.deploy.local.deployment import LocalDeployment
 from llamadeploy.errors import Failure, InvalidInput, suggest
-from llamadeploy.host.usage import Usage, usage_of
+from llamadeploy.host.detect import detect
+from llamadeploy.host.usage import Usage
 from llamadeploy.ops.bench.chat import Chat, key_refused
 from llamadeploy.ops.bench.figures import Figures, Memory
 from llamadeploy.ops.bench.measure import measure, size_workload
+from llamadeploy.ops.bench.slow.look import Look
 from llamadeploy.ops.bench.workload import Workload
 from llamadeploy.plan.plan import Plan
 from llamadeploy.report import SILENT, Reporter
 from llamadeploy.server.client import Client, Refused
 from llamadeploy.settings import Settings
-from llamadeploy.support.threads import in_background
 
 _LOOK_SECONDS = 0.5
 
@@ -35,12 +33,21 @@ def bench_deployment(
     client.model = _routed(plan, model)
     if client.requests_in_flight():
         reporter.warn("The server is busy with other requests, which will lower the figures.")
-    chat = Chat(client)
+    chat, look = Chat(client), Look(deployment, plan, detect())
+    earlier = look.in_log()
     served = plan.part(client.model) if client.model else plan
     sized = size_workload(chat, workload, shares_cache=served.shares_cache)
-    with _watching_memory(deployment, plan) as seen:
+    with look.watching(_LOOK_SECONDS) as moments:
         figures = measure(chat, sized, workload, reporter)
-    more = {"model": client.model or plan.profile, "peak_memory": _peak(seen)}
+    # Our own requests say nothing of the clients' cache, so the log was read before them too.
+    seen = [*earlier, *look.in_log(), *look.in_machine(moments)]
+    ours = [each.model_copy(update={"model": client.model}) for each in figures.findings]
+    about_it = (each for each in (*seen, *ours) if each.model in (None, client.model))
+    more = {
+        "model": client.model or plan.profile,
+        "peak_memory": _peak([moment.usage for moment in moments]),
+        "findings": tuple({each.kind: each for each in about_it}.values()),
+    }
     return figures.model_copy(update=more)
 
 
@@ -109,29 +116,6 @@ def _only(names: Sequence[str]) -> str:
         return names[0]
     listed = f"has several models: {', '.join(names[:20])}" if names else "lists no models"
     raise InvalidInput("invalid-usage", f"The server {listed}.", "Name one with --model.")
-
-
-@contextmanager
-def _watching_memory(deployment: LocalDeployment, plan: Plan) -> Iterator[list[Usage]]:
-    """Sample the server's memory into a list, which stays empty if it can't be seen from here."""
-    seen: list[Usage] = []
-    done = threading.Event()
-    # Found once: searching for them again and again would take CPU time from the server.
-    pids = deployment.runtime_of(plan).pids()
-
-    def look() -> None:
-        while pids:
-            last = done.wait(_LOOK_SECONDS)
-            seen.append(usage_of(pids, gpu=plan.device.is_gpu))
-            if last:
-                return
-
-    looking = in_background(look)
-    try:
-        yield seen
-    finally:
-        done.set()
-    looking.result()
 
 
 def _peak(seen: list[Usage]) -> Memory | None:

@@ -11,7 +11,7 @@ from llamadeploy.deploy.local.prepare.preflight import read_build
 from llamadeploy.deploy.local.state import LocalState
 from llamadeploy.errors import Failure
 from llamadeploy.host.facts import Host
-from llamadeploy.ops.doctor import containers, gpu, machine
+from llamadeploy.ops.doctor import containers, gpu, machine, speed
 from llamadeploy.ops.doctor.check import Check, failed, passed, skipped, warned
 from llamadeploy.ops.watchdog.install import installation
 from llamadeploy.plan.plan import Plan, RuntimeName
@@ -67,6 +67,7 @@ def run_checks(settings: Settings, host: Host) -> Iterator[Check]:
     kept = not settings.explicit & {"port", "bind"}
     endpoint = serving.endpoint if serving and kept else endpoint_for(settings, deployment)
     yield machine.port(endpoint, deployment)
+    yield from speed.checks(deployment, serving, host)
     if installation().active:
         yield passed("watchdog", "its timer is active")
     else:

@@ -1,0 +1,1 @@
+"""Why a running server is slow. It only looks, and sends the model nothing."""
