@@ -35,6 +35,7 @@ def upgrade(
     as_json: options.Json = False,
 ) -> None:
     """Move to another llama.cpp, if it is no worse. It pauses the deployment."""
+    from llamadeploy.deploy.state.folder import command_for
     from llamadeploy.ops.bench.workload import Workload
     from llamadeploy.ops.upgrade import upgrader
 
@@ -70,7 +71,8 @@ def upgrade(
         return
     if result.comparison:
         _show_comparison(result)
-        output.result(f"\nMoved to llama.cpp {result.new}. `rollback` goes back.\n")
+        back = command_for(settings.name, "rollback")
+        output.result(f"\nMoved to llama.cpp {result.new}. `{back}` undoes it.\n")
     else:
         output.result(f"It runs llama.cpp {result.new} already.\n")
     views.show_status(status, as_json=False)

@@ -12,6 +12,7 @@ from pydantic import BaseModel
 from llamadeploy.ops.tune.pairs import FEWEST_PAIRS, MOST_PAIRS, by_turns, compare
 
 Side = Literal["old", "new"]
+Verdict = Literal["no-worse", "unclear", "worse"]
 # What one start of a server gave, by the model and the figure's name.
 Readings = Mapping[tuple[str, str], float]
 
@@ -31,7 +32,7 @@ FIGURES = {
     "cache_reuse_percent": Figure("Cache reuse, %"),
     "gpu_mib": Figure("GPU memory, MiB", less_is_better=True),
     # Builds load different libraries, which would outweigh a model that has little in RAM.
-    "ram_mib": Figure("RAM, MiB", less_is_better=True, trifle=128),
+    "ram_mib": Figure("RAM, MiB", less_is_better=True, trifle=64),
     "context": Figure("Context of a slot"),  # which llama.cpp shortens to fit, if it is unset
 }
 
@@ -46,27 +47,20 @@ class Compared(BaseModel):
     ratio: float  # of new to old, and its bounds
     at_least: float
     at_most: float
-    verdict: Literal["no-worse", "unclear", "worse"]
+    verdict: Verdict
 
     @property
     def label(self) -> str:
         return FIGURES[self.figure].label
 
 
-@dataclass(frozen=True)
-class Comparison:
-    rows: Sequence[Compared]
-    pairs: int
-
-    @property
-    def worse(self) -> list[Compared]:
-        return [row for row in self.rows if row.verdict == "worse"]
-
-
 def compare_builds(
     measure: Callable[[Side], Readings], budget: float, clock: Callable[[], float] = time.monotonic
-) -> Comparison:
-    """Measure pairs until the answer is clear, or another would not fit in `budget` seconds."""
+) -> tuple[tuple[Compared, ...], int]:
+    """Measure pairs until the answer is clear, or another would not fit in `budget` seconds.
+
+    Returns the figures, and the number of pairs.
+    """
     start = clock()
     readings: dict[Side, list[Readings]] = {"old": [], "new": []}
     for pairs, order in enumerate(islice(by_turns(*readings), MOST_PAIRS), 1):
@@ -74,11 +68,12 @@ def compare_builds(
             readings[side].append(measure(side))
         if pairs < FEWEST_PAIRS:
             continue
-        found = Comparison(_rows(readings["old"], readings["new"]), pairs)
-        clear = found.worse or all(row.verdict == "no-worse" for row in found.rows)
+        rows = _rows(readings["old"], readings["new"])
+        verdicts = {row.verdict for row in rows}
+        clear = "worse" in verdicts or "unclear" not in verdicts
         if clear or (clock() - start) * (pairs + 1) / pairs > budget:
             break
-    return found
+    return tuple(rows), pairs
 
 
 def _rows(old: Sequence[Readings], new: Sequence[Readings]) -> list[Compared]:

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 from llamadeploy.deploy import transaction
 from llamadeploy.deploy.choose_backend import require_local
-from llamadeploy.deploy.local.backend import LocalBackend, locked
+from llamadeploy.deploy.local.backend import Change, LocalBackend, locked
 from llamadeploy.deploy.local.deployment import LocalDeployment
 from llamadeploy.deploy.local.prepare.obtain_server import ServerFinder
 from llamadeploy.deploy.local.restorable import set_aside
@@ -18,11 +18,11 @@ from llamadeploy.deploy.local.state import LocalRelease
 from llamadeploy.deploy.results import Status
 from llamadeploy.errors import Failure, Interrupted, InvalidInput
 from llamadeploy.ops.bench.workload import Workload
-from llamadeploy.ops.tune.trial_servers import TrialServers, paused
+from llamadeploy.ops.tune.trial_servers import paused
 from llamadeploy.ops.upgrade import candidate
-from llamadeploy.ops.upgrade.comparison import Compared, Comparison, Readings, Side, compare_builds
+from llamadeploy.ops.upgrade.comparison import Compared, Readings, Side, Verdict, compare_builds
 from llamadeploy.ops.upgrade.readings import Meter
-from llamadeploy.plan.plan import Plan, Server
+from llamadeploy.plan.plan import Server
 from llamadeploy.report import SILENT, Reporter
 from llamadeploy.settings import Settings
 
@@ -46,13 +46,16 @@ class Upgrade(BaseModel):
     comparison: tuple[Compared, ...] = ()  # empty if it ran `new` already
     pairs: int = 0
 
+    def having(self, verdict: Verdict) -> list[Compared]:
+        return [row for row in self.comparison if row.verdict == verdict]
+
 
 class Worse(Failure):
     """The new build works, but is not kept."""
 
-    def __init__(self, result: Upgrade, comparison: Comparison) -> None:
+    def __init__(self, result: Upgrade) -> None:
         losses = "; ".join(
-            f"{row.model}: {row.label} {row.old:g} to {row.new:g}" for row in comparison.worse
+            f"{row.model}: {row.label} {row.old:g} to {row.new:g}" for row in result.having("worse")
         )
         fix = "Stay on the old build, or pass --force to move all the same."
         super().__init__("too-slow", f"llama.cpp {result.new} is worse. {losses}.", fix)
@@ -83,13 +86,7 @@ def upgrade(
                 transaction.serve(backend, change)
             else:
                 before_pause()
-                with paused(backend) as servers:
-                    plans: dict[Side, Plan] = {"old": serving.plan, "new": change.plan}
-                    comparison = _try(servers, plans, result, workload or Workload(), budget)
-                    result.comparison, result.pairs = tuple(comparison.rows), comparison.pairs
-                    if comparison.worse and not force:
-                        raise Worse(result, comparison)
-                    transaction.replace(backend, change)
+                _move(backend, change, result, workload or Workload(), budget, force=force)
         return result.model_copy(update={"kept": True}), backend.status()
 
 
@@ -116,23 +113,37 @@ def _between(serving: LocalRelease, server: Server, build: int | None) -> Upgrad
     return Upgrade(old=old, new=Build(server=server.location, llama_build=build))
 
 
-def _try(
-    servers: TrialServers, plans: dict[Side, Plan], builds: Upgrade, work: Workload, budget: float
-) -> Comparison:
-    """Prove the new build, and then measure fresh starts of both, each alone on the machine."""
-    reporter, quiet = servers.context.reporter, servers.quietly()
-    aside = {side: set_aside(plan) for side, plan in plans.items()}
-    reporter.step(f"Proving llama.cpp {builds.new}")
-    with _naming("new"), servers.run(aside["new"]):
-        pass
-    meter = Meter(quiet.context, work)
+def _move(
+    backend: LocalBackend,
+    change: Change,
+    result: Upgrade,
+    workload: Workload,
+    budget: float,
+    *,
+    force: bool,
+) -> None:
+    """Prove the new build, and measure fresh starts of both, each alone on the machine."""
+    reporter, old = backend.reporter, backend.deployment.require_running().plan
+    plans = {"old": set_aside(old), "new": set_aside(change.plan)}
+    with paused(backend) as servers:
+        reporter.step(f"Proving llama.cpp {result.new}")
+        with _naming("new"), servers.run(plans["new"]):
+            pass
+        quiet = servers.quietly()
+        meter = Meter(quiet.context, workload)
 
-    def measure(side: Side) -> Readings:
-        reporter.step(f"Measuring the {side} build")
-        with _naming(side), quiet.run(aside[side]):
-            return meter.read(aside[side])
+        def measure(side: Side) -> Readings:
+            reporter.step(f"Measuring the {side} build")
+            with _naming(side), quiet.run(plans[side]):
+                return meter.read(plans[side])
 
-    return compare_builds(measure, budget)
+        result.comparison, result.pairs = compare_builds(measure, budget)
+        if result.having("worse") and not force:
+            raise Worse(result)
+        if result.having("unclear"):
+            reporter.warn("The noise could hide a loss of over 5%. A quiet machine tells more.")
+        reporter.step("Keeping the new build")
+        transaction.replace(backend, change)
 
 
 @contextmanager
