@@ -6,7 +6,7 @@ from typing import Any
 from llamadeploy.cli import options
 
 _COMMANDS = {
-    "Serve": ("up", "switch", "rollback", "down", "router"),
+    "Serve": ("up", "switch", "upgrade", "rollback", "down", "router"),
     "Use it": ("chat", "connect", "launch"),
     "Check on it": ("status", "logs", "verify", "diagnose", "watchdog"),
     "Manage a running server": ("key", "slots", "bench", "tune"),
@@ -24,6 +24,7 @@ _EXAMPLES = {
     "": ("up qwen", "status", "switch gemma4-e2b", "rollback"),
     "up": ("up qwen", "up ./model.gguf --set context=16384", "up qwen --bind 0.0.0.0 --gateway"),
     "switch": ("switch gemma4-e2b",),
+    "upgrade": ("upgrade --dry-run", "upgrade", "upgrade --server-bin ./build/bin/llama-server"),
     "router": ("router qwen gemma4-e2b", "router list"),
     "chat": ("chat", "chat 'Review this' < change.diff", "chat --image cat.png 'What is this?'"),
     "connect": ("connect opencode", "connect continue --url http://gpu.lan:8089 --key-name laptop"),

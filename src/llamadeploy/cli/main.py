@@ -18,7 +18,7 @@ from llamadeploy.errors import Interrupted, InvalidInput, as_failure
 _MODULES = (
     "bench", "bundle", "chat", "clients", "diagnose", "doctor", "images", "key", "lifecycle",
     "plan", "profiles", "provision", "render", "router", "slots", "status", "storage", "tune",
-    "uninstall", "watchdog",
+    "uninstall", "upgrade", "watchdog",
 )  # fmt: skip
 # These act on no machine. All others get --host, and need not know of it.
 _NO_HOST = ("targets", "schema", "import")
