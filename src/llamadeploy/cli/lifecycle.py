@@ -19,6 +19,7 @@ def _serve(
     context: typer.Context,
     profile: options.ProfileSpec,
     overrides: options.Overrides = None,
+    use: options.Use = None,
     name: options.Name = None,
     *,
     force: options.Force = False,
@@ -29,6 +30,7 @@ def _serve(
     from llamadeploy.deploy import lifecycle
 
     settings = options.settings_from(context)
+    overrides = options.with_use(overrides, use)
     switch = context.info_name == "switch"
     if switch and router.switch_model(
         profile, overrides, settings, dry_run=dry_run, as_json=as_json

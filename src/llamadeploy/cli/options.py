@@ -38,6 +38,10 @@ ProfileSpec = Annotated[
     ),
 ]
 Overrides = Annotated[list[str] | None, _text("--set", "KEY=VALUE", "Override a profile key.")]
+Use = Annotated[
+    Literal["chat", "agent", "embeddings", "rerank"] | None,
+    typer.Option("--use", help="What the model is for. Default: chat, or what its header says."),
+]
 Name = Annotated[str | None, _text("--name", "NAME", "Which deployment. Default: default.")]
 Port = Annotated[int | None, _text("--port", "PORT", "The port for clients. Default: 8089.")]
 Bind = Annotated[
@@ -199,6 +203,11 @@ def refuse_endless_json(what: str, both: bool) -> None:
         raise InvalidInput(
             "invalid-usage", f"{what} has no end, so no --json.", "Leave --json out."
         )
+
+
+def with_use(overrides: list[str] | None, use: str | None) -> list[str]:
+    """--use is short for one more --set."""
+    return [*(overrides or ()), *([f"use={use}"] if use else ())]
 
 
 def load_profile(spec: str, overrides: list[str] | None, settings: "Settings") -> "Loaded":

@@ -2,6 +2,7 @@
 
 import re
 import sys
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -31,6 +32,7 @@ def plan(
     context: typer.Context,
     profile: options.ProfileSpec,
     overrides: options.Overrides = None,
+    use: options.Use = None,
     name: options.Name = None,
     target: options.Target = None,
     gpus: options.Gpus = None,
@@ -45,13 +47,14 @@ def plan(
     cards = [] if vram is None else [_mib("--vram", size) for size in vram.split(",")]
     ram_mib = None if ram is None else _mib("--ram", ram)
     settings = options.settings_from(context)
-    loaded = options.load_profile(profile, overrides, settings)
+    loaded = options.load_profile(profile, options.with_use(overrides, use), settings)
     found = plan_memory(loaded, settings, output.reporter, vram_mib=cards, ram_mib=ram_mib)
     if as_json:
         output.json_result({"profile": loaded.name, **_facts(found)})
         return
     if found.assessment:
         _show_pools(found.assessment, shared=found.capacity.shared)
+    _show_settings(found)
     for line in _conclusion(found):
         output.result(line)
 
@@ -74,6 +77,7 @@ def _facts(found: "MemoryPlan") -> dict[str, object]:
         "message": next(iter(_conclusion(found))),
         "memory": {"gpu_mib": None, "ram_mib": None},
         "weights_bytes": found.weights_bytes,
+        "settings": {key: asdict(setting) for key, setting in found.settings.items()},
         "suggestions": [
             {"options": each.options, **_memory(each.outcome)} for each in found.suggestions
         ],
@@ -130,6 +134,16 @@ def _show_pools(assessment: "Assessment", *, shared: bool) -> None:
         output.result("")
 
 
+def _show_settings(found: "MemoryPlan") -> None:
+    def words(value: object) -> str:
+        value = value["type"] if isinstance(value, dict) else value
+        return "-" if value is None else str(value).lower()
+
+    for key, setting in found.settings.items():
+        output.result(f"{key:<20}{words(setting.value):>10}  {setting.reason}")
+    output.result("")
+
+
 def _show_later(assessment: "Assessment") -> None:
     found = assessment.estimate
     limits = {"prompt cache": found.prompt_cache_mib, "checkpoints": found.checkpoints_mib}
@@ -145,6 +159,7 @@ def _bar(share: float) -> str:
 
 
 def _conclusion(found: "MemoryPlan") -> list[str]:
+    from llamadeploy.plan.auto import explain
     from llamadeploy.plan.memory import wording
 
     assessment = found.assessment
@@ -162,7 +177,9 @@ def _conclusion(found: "MemoryPlan") -> list[str]:
     lines += [] if assessment.fits else [wording.shortfall(assessment)]
     if assessment.pools[-1].free_mib is None:
         lines.append("Its RAM is not checked; give that with --ram.")
-    lines += [f"{line}." for line in assessment.adapted]
+    if found.choice:
+        lines += [f"{line}." for line in explain.summary(found.choice)]
+        lines += filter(None, [explain.slowdown(found.choice)])
     lines += filter(None, [wording.growth(assessment)])
     if found.suggestions:
         lines.append(f"Any one of these {'gives it room' if assessment.fits else 'makes it fit'}:")

@@ -26,6 +26,7 @@ def render(
         typer.Option("--format", help="Default: compose, or k8s for Kubernetes."),
     ] = None,
     overrides: options.Overrides = None,
+    use: options.Use = None,
     name: options.Name = None,
     *,
     pin: Annotated[bool, typer.Option("--pin", help="Kubernetes: ask the Hub for hashes.")] = False,
@@ -37,7 +38,7 @@ def render(
     from llamadeploy.plan import render
 
     settings = options.settings_from(context)
-    given = settings.explicit
+    given, overrides = settings.explicit, options.with_use(overrides, use)
     runtime = settings.runtime if "runtime" in given else None
     form = form or ("k8s" if settings.runtime == "kubernetes" else "compose")
     if runtime not in (None, "auto") and (form == "k8s") != (runtime == "kubernetes"):

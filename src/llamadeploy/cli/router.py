@@ -45,6 +45,7 @@ def up(
         typer.Option(metavar="SECONDS", min=1, help="Free a model's memory when it has been idle."),
     ] = None,
     overrides: options.Overrides = None,
+    use: options.Use = None,
     name: options.Name = None,
     *,
     force: options.Force = False,
@@ -57,7 +58,8 @@ def up(
     from llamadeploy.deploy.local.prepare.dry_run import describe
 
     settings = options.settings_from(context)
-    overrides = [*(overrides or ()), *([f"sleep_idle={sleep_idle}"] if sleep_idle else ())]
+    overrides = options.with_use(overrides, use)
+    overrides += [f"sleep_idle={sleep_idle}"] if sleep_idle else []
     loaded = [options.load_profile(spec, overrides, settings) for spec in profiles]
     given = (loaded, settings, output.reporter)
     if dry_run:

@@ -1,7 +1,7 @@
 """What a profile would need on this machine or on another, with nothing fetched or started."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from llamadeploy.deploy import device as devices
 from llamadeploy.deploy.local.deployment import LocalDeployment
@@ -11,10 +11,12 @@ from llamadeploy.errors import InvalidInput
 from llamadeploy.host.detect import detect
 from llamadeploy.host.facts import Gpu, Host
 from llamadeploy.image import targets
-from llamadeploy.plan.memory.advice import Suggestion, advise
+from llamadeploy.plan.auto import explain
+from llamadeploy.plan.auto.choose import Choice, choose
+from llamadeploy.plan.auto.explain import Setting
+from llamadeploy.plan.memory.advice import Suggestion
 from llamadeploy.plan.memory.assess import Assessment
 from llamadeploy.plan.memory.capacity import Capacity, Card
-from llamadeploy.plan.memory.model import Unknown
 from llamadeploy.plan.plan import Device
 from llamadeploy.profile.gpu_count import gpus_named
 from llamadeploy.profile.loader import Loaded, load_and_report
@@ -33,6 +35,8 @@ class MemoryPlan:
     assessment: Assessment | None = None
     suggestions: tuple[Suggestion, ...] = ()
     unknown: str | None = None  # why there is no verdict
+    settings: Mapping[str, Setting] = field(default_factory=dict)  # by profile key
+    choice: Choice | None = None
 
     @property
     def fits(self) -> bool | None:
@@ -71,20 +75,15 @@ def plan_memory(
         profile.sources(), reporter, optional=loaded.optional, record=False, check_disk=False
     )
     size = sum(item.weight.size for item in located)
-    try:
-        models = memory.read_models(located, profile)
-        kept = None
-        if device:
-            kept = memory.stored_footprint(profile, located, device, host, deployment)
-        found = memory.assess_again(profile, models, room, kept)
-    except Unknown as unknown:
-        return MemoryPlan(room, size, unknown=str(unknown))
-    if not found.short and found.pools[0].free_mib is None:
-        option = "--vram" if found.pools[0].on_gpu else "--ram"
-        return MemoryPlan(
-            room, size, found, unknown=f"that machine's size was not given ({option})"
-        )
-    return MemoryPlan(room, size, found, tuple(advise(profile, models, room, found)))
+    if device:
+        choice = memory.choose_here(loaded, located, device, host, deployment)
+    else:
+        choice = choose(memory.request_for(loaded, located, room))
+    found, unknown = choice.assessment, choice.unknown
+    if found and not found.short and found.pools[0].free_mib is None:
+        unknown = f"that machine's size was not given ({'--vram' if room.dedicated else '--ram'})"
+    suggestions = () if unknown else tuple(choice.suggestions())
+    return MemoryPlan(room, size, found, suggestions, unknown, explain.settings(choice), choice)
 
 
 def _is_foreign(name: str | None, host: Host) -> bool:

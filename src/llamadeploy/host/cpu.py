@@ -19,6 +19,14 @@ def usable_cores(root: Path, allowed: Collection[int] | None = None) -> int:
     return max(1, int(min([len(cores), *_quotas(root)])))
 
 
+def performance_cores(root: Path, allowed: Collection[int] | None = None) -> int:
+    """The same, less Intel's efficiency cores, for which the other threads would wait."""
+    cpus = set(os.sched_getaffinity(0) if allowed is None else allowed)
+    ranges = re.findall(r"(\d+)(?:-(\d+))?", read(root / "sys/devices/cpu_atom/cpus"))
+    slow = {n for first, last in ranges for n in range(int(first), int(last or first) + 1)}
+    return usable_cores(root, cpus - slow or cpus)
+
+
 def cpu_flags(root: Path = Path("/")) -> frozenset[str]:
     cpuinfo = root / "proc/cpuinfo"
     return frozenset((field(cpuinfo, "flags") or field(cpuinfo, "Features")).split())

@@ -28,12 +28,14 @@ def detect(
     jetson = nvidia.find_jetson(root)
     lxc = _in_lxc(root)
     wsl2 = "microsoft" in read(root / "proc/sys/kernel/osrelease").lower()
+    cores = cpu.usable_cores(root)
     reading = nvml()
     gpus = reading.gpus or (nvidia.jetson_gpus(root, jetson) if jetson else ())
     broken = not gpus and (jetson or nvidia.has_card(root))
     return Host(
         cpu_arch={"x86_64": "amd64", "aarch64": "arm64"}.get(machine, machine),
-        cores=cpu.usable_cores(root),
+        cores=cores,
+        efficiency_cores=cores - cpu.performance_cores(root),
         cpu_flags=cpu.cpu_flags(root),
         ram_mib=ram_mib,
         available_ram_mib=_meminfo_mib(root, "MemAvailable"),

@@ -42,6 +42,7 @@ class Host:
     nvswitch: bool = False
     memlock_bytes: int | None = None  # what a child process may lock; None is no limit
     lacks_raw_table: bool = False  # of iptables, as JetPack 6's kernel does
+    efficiency_cores: int = 0  # of `cores`
 
     @property
     def has_nvidia_hardware(self) -> bool:

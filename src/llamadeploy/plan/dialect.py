@@ -25,6 +25,7 @@ _LIFETIMES: dict[str, tuple[int, int]] = {
     "--load-mode=mmap+mlock": (10213, _NEWEST),
     "--cors-origins": (12651, _NEWEST),
     "--moe-cache-mib": (12651, _NEWEST),
+    "--spec-draft-backend-sampling": (12651, _NEWEST),
 }
 
 

@@ -97,6 +97,10 @@ def write_flags(
     _load_mode(out, profile)
     for key, flag in (PLAIN_FLAGS | (_FOR_IMAGES if profile.mmproj else {})).items():
         out.value(key, flag, getattr(profile, key))
+    if profile.shared_context:
+        out.switch("shared_context", "--kv-unified")
+    if profile.gpu_sampling and device.is_gpu:
+        out.switch("gpu_sampling", "--backend-sampling")
     threads = cores if profile.threads == "auto" else profile.threads
     out.value("threads", "--threads", threads)
     batch_threads = threads if profile.threads_batch == "auto" else profile.threads_batch

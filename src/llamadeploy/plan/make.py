@@ -36,6 +36,7 @@ def make_plan(
     name: str, profile: Profile, weights: Sequence[Weight], site: Site, dialect: Dialect
 ) -> Plan:
     profile = _adapted(profile, weights, site, dialect)
+    weights = [weight for weight in weights if weight.role != "draft" or profile.draft]
     in_container = site.server.runtime == "docker"
     mounts = _mounts(profile, weights, site, in_container)
     targets = {key: group[0].target for key, group in mounts.items()}
@@ -60,7 +61,7 @@ def make_plan(
             files=targets,
             alias=",".join(profile.aliases) or name,
             device=site.device,
-            cores=site.cores,
+            cores=None if profile.auto and "LLAMA_ARG_THREADS" in env else site.cores,
         ),
         env=env,
         files=tuple(mount for group in mounts.values() for mount in group),
@@ -74,14 +75,6 @@ def make_plan(
             partial_offload=isinstance(profile.gpu_layers, int),
         ),
     )
-
-
-def with_experts_on_cpu(profile: Profile, device: Device) -> Profile:
-    """Settle `experts: auto` with no estimate. An unset context is left for llama.cpp to cut."""
-    if profile.experts != "auto":
-        return profile
-    unfit = device.is_gpu and profile.fit is None and profile.context is not None
-    return profile.model_copy(update={"experts": "cpu", "fit": False if unfit else profile.fit})
 
 
 def wants_mlock(profile: Profile) -> bool:

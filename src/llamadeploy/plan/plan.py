@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, JsonValue
 
 from llamadeploy.server.probes import Probe
 from llamadeploy.server.router import value_in
@@ -133,12 +133,14 @@ class Expectations(Frozen):
 
 
 class Footprint(Frozen):
-    """The memory that a server was predicted to take."""
+    """The memory that a server was predicted to take, and what was chosen to fit it in."""
 
     gpu_mib: int
     ram_mib: int
     cpu_expert_layers: int | None = None  # what `experts: auto` came to
-    basis: str = ""  # a digest of all that the placement followed from, bar the free memory
+    chosen: dict[str, JsonValue] = {}  # by profile key
+    basis: str = ""  # a digest of all that those followed from, bar the free memory
+    correction_mib: int = 0  # the part of `gpu_mib` that comes from earlier starts on this GPU
 
 
 class RoutedModel(Frozen):

@@ -173,7 +173,7 @@ class Profile(_Section):
     gpu: Gpu = "auto"
     """`auto` requires the GPU wherever there is NVIDIA hardware; `required` does everywhere."""
     gpu_layers: Layers | None = None
-    """Layers on the GPU. Left out, llama.cpp puts there as many as fit."""
+    """Layers on the GPU. Left out, as many as fit go there."""
     experts: Experts | None = None
     """Where MoE experts go: `auto` fills the GPU; a number keeps that many layers' on the CPU."""
     expert_cache: Count | None = None
@@ -197,6 +197,8 @@ class Profile(_Section):
     """The default limit on an answer; -1 is none."""
     parallel: Positive | None = None
     """Slots: requests served at once."""
+    shared_context: bool | None = None
+    """Let each slot use all of `context`. llama.cpp does so only while `parallel` is unset."""
     batch: SomeTokens | None = None
     """Logical batch size."""
     ubatch: SomeTokens | None = None
@@ -237,6 +239,8 @@ class Profile(_Section):
 
     sampling: Sampling | None = None
     """Temperature, penalties and the like, for requests that don't give their own."""
+    gpu_sampling: bool | None = None
+    """Choose tokens on the GPU, which is faster. A request with a grammar still uses the CPU."""
     reasoning: Switch | None = None
     """Whether the model thinks before it answers."""
     jinja: bool | None = None
@@ -254,7 +258,7 @@ class Profile(_Section):
     extra_args: tuple[Annotated[Word, ANY_SCALAR], ...] = ()
     """Further llama-server arguments, one list item each. Files to read count from this file."""
 
-    probes: Annotated[tuple[Probe, ...], Field(min_length=1)] | None = None
+    probes: tuple[Probe, ...] | None = None
     """Questions that replace the standard text and vision probes."""
     min_tok_s: Annotated[float, Field(gt=0)] | None = None
     """Fail the proof below this many generated tokens a second."""
@@ -316,6 +320,8 @@ class Profile(_Section):
             raise ValueError(f"`embeddings: true` and `use: {self.use}` can't both be chosen")
         if self.pooling and self.purpose != self._pooled_for:
             raise ValueError(f"`pooling: {self.pooling}` goes only with `use: {self._pooled_for}`")
+        if self.shared_context is False and not self.parallel:
+            raise ValueError("`shared_context: false` needs a number of slots in `parallel`")
         if self.gpu_layers == 0 and self.gpu != "off":
             raise ValueError("`gpu_layers: 0` leaves the GPU unused; say so with `gpu: off`")
         return self

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from math import ceil
 from pathlib import Path
@@ -16,8 +17,9 @@ from llamadeploy.image import choose
 from llamadeploy.image.targets import Target
 from llamadeploy.image.version import build_number, ref_in
 from llamadeploy.plan import attention, cors, dialect, kubernetes
+from llamadeploy.plan.auto.choose import choose_unseen
 from llamadeploy.plan.kubernetes import ManifestValues
-from llamadeploy.plan.make import Site, make_plan, wants_mlock, with_experts_on_cpu
+from llamadeploy.plan.make import Site, make_plan, wants_mlock
 from llamadeploy.plan.plan import Device, Endpoint, Plan, Server
 from llamadeploy.profile.audit import require_files
 from llamadeploy.profile.gpu_count import gpus_named
@@ -25,6 +27,7 @@ from llamadeploy.profile.loader import Loaded
 from llamadeploy.profile.schema import Profile
 from llamadeploy.report import SILENT, Reporter, human_size
 from llamadeploy.settings import DEFAULT_LLAMA_REF, DEFAULT_PORT, Settings
+from llamadeploy.weights import store
 
 _STOP_SECONDS = 10  # beyond the requests' own time: for the Service to let go, and for SIGTERM
 
@@ -105,9 +108,13 @@ def prepare(
     if switch and last:
         say_if_address_stays(profile, settings, site.endpoint, reporter)
 
+    headers = {}
+    with suppress(Failure):  # the pods may reach what this machine can't
+        headers = store.headers(located) if ask_hub and profile.auto else {}
+    choice, weights = choose_unseen(loaded, site.device, headers), [each.weight for each in located]
+
     def spell(flags: dialect.Dialect) -> Plan:
-        placed = with_experts_on_cpu(profile, site.device)
-        return make_plan(loaded.name, placed, [item.weight for item in located], site, flags)
+        return make_plan(loaded.name, choice.profile_for(flags), weights, site, flags)
 
     sketch = spell(dialect.ANY)
     fleet = ManifestValues(

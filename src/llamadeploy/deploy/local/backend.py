@@ -20,6 +20,7 @@ from llamadeploy.deploy.local.router.switch import switch_to
 from llamadeploy.deploy.local.start_stop import LocalServer
 from llamadeploy.deploy.local.state import LocalRelease
 from llamadeploy.deploy.local.status import logs_of, status_of
+from llamadeploy.deploy.local.step_down import Checked, start_or_step_down
 from llamadeploy.deploy.local.switch_orders import choose_order
 from llamadeploy.deploy.results import Preview, Status
 from llamadeploy.deploy.state.records import Proof
@@ -43,6 +44,7 @@ class Change:
     renews_gateway: bool = False
     keys: Sequence[str] | None = None  # for the new server, in place of today's
     once_proven: Callable[[], None] = lambda: None  # if this fails, the switch is undone
+    checked: Checked | None = None  # to make a smaller plan from, if it runs out of memory
 
 
 class LocalBackend(Backend[LocalRelease, Change]):
@@ -58,8 +60,9 @@ class LocalBackend(Backend[LocalRelease, Change]):
 
     def prepare(self, loaded: Loaded, *, switch: bool, force: bool) -> Change:
         resolved, setup = self.set_up(loaded.profile, switch=switch)
-        plan = steps.prepare(self.context, loaded, setup, force=force)
-        return self.change_to(plan, resolved, force=force)
+        checked = steps.fit_and_check(self.context, loaded, setup, force=force)
+        plan = checked.fetch(self.reporter)
+        return self.change_to(plan, resolved, force=force, checked=checked)
 
     def set_up(self, profile: Profile, *, switch: bool) -> tuple[ResolvedOptions, steps.Setup]:
         """The first part of `prepare`, which a router's models share."""
@@ -68,13 +71,15 @@ class LocalBackend(Backend[LocalRelease, Change]):
             notices.say_if_keys_are_lost(self.context, serving.plan)
         return steps.resolve_setup(self.context, profile, switch=switch)
 
-    def change_to(self, plan: Plan, resolved: ResolvedOptions, *, force: bool) -> Change:
+    def change_to(
+        self, plan: Plan, resolved: ResolvedOptions, *, force: bool, checked: Checked | None = None
+    ) -> Change:
         """The last part of `prepare`."""
         notices.warn_of_open_access(plan, self.reporter)
         notices.say_if_build_moves(plan, resolved.choices, self.deployment, self.reporter)
         # A switch leaves the gateway alone, unless the new server can't do without its new routes.
         renews = not resolved.gateway or cors.FLAG in plan.flags
-        return Change(plan, resolved.options, force=force, renews_gateway=renews)
+        return Change(plan, resolved.options, force=force, renews_gateway=renews, checked=checked)
 
     def dry_run(self, loaded: Loaded, *, switch: bool) -> Change:
         plan = dry_run.dry_run(loaded, self.settings, self.reporter, switch=switch)
@@ -123,7 +128,7 @@ class LocalBackend(Backend[LocalRelease, Change]):
             order.make_way()
             if change.keys:
                 self.deployment.keys.change(change.keys)
-            proof = order.start()
+            new, proof = start_or_step_down(new, order.start, change.checked)
             change.once_proven()
             new.admit()
         return LocalRelease(plan=new.plan, proof=proof, latest_proof=proof, options=change.options)

@@ -8,6 +8,7 @@ from functools import partial
 
 from llamadeploy import causes
 from llamadeploy.deploy.local.deployment import Context
+from llamadeploy.deploy.local.prepare import memory
 from llamadeploy.deploy.local.prove import OneModel, when_ready
 from llamadeploy.deploy.local.router.prove import Router
 from llamadeploy.deploy.local.state import LocalRelease
@@ -41,26 +42,13 @@ class LocalServer:
 
     def start(self) -> Proof:
         """Start and prove it. Behind a gateway it sees no client until `admit`."""
-        plan, folder = self.plan, self._deployment.folder
+        plan = self.plan
         self._reporter.step(f"Starting {plan.profile} on {plan.device} ({plan.server.runtime})")
         self._deployment.provide_for(plan)
         self.gateway.start()
-        self._runtime.start(plan)
-        try:
-            proof = self.models.prove_start(self.earlier)
-            self._deployment.require_key(plan)
-            return proof
-        except CommentsAreKeys as failure:
-            copy = self._deployment.keys.drop_comments()
-            self._reporter.warn(f"{failure.message} They are taken out; {copy} still has them.")
-            self.stop()
-            return self.start()
-        except Failure as failure:
-            no_log = plan.server.runtime == "native" and not files.free_bytes(folder)
-            if no_log and failure.cause in causes.ALSO_OF_AN_EMPTY_LOG:
-                message = f"{failure.message} Its log is cut short, as {folder} is on a full disk."
-                raise Failure("disk-full", message, "Free some space.") from failure
-            raise
+        with memory.remembering_error(plan, self._deployment):
+            self._runtime.start(plan)
+            return self._prove_start()
 
     def prove_again(self, release: LocalRelease, *, deep: bool = False) -> Proof:
         """Prove the running server, its gateway, its keys and its files."""
@@ -114,6 +102,24 @@ class LocalServer:
             self.gateway.close()
         with suppress(Failure, OSError):
             self.stop()
+
+    def _prove_start(self) -> Proof:
+        plan, folder = self.plan, self._deployment.folder
+        try:
+            proof = self.models.prove_start(self.earlier)
+            self._deployment.require_key(plan)
+            return proof
+        except CommentsAreKeys as failure:
+            copy = self._deployment.keys.drop_comments()
+            self._reporter.warn(f"{failure.message} They are taken out; {copy} still has them.")
+            self.stop()
+            return self.start()
+        except Failure as failure:
+            no_log = plan.server.runtime == "native" and not files.free_bytes(folder)
+            if no_log and failure.cause in causes.ALSO_OF_AN_EMPTY_LOG:
+                message = f"{failure.message} Its log is cut short, as {folder} is on a full disk."
+                raise Failure("disk-full", message, "Free some space.") from failure
+            raise
 
     @contextmanager
     def _noting_failure(self) -> Iterator[None]:

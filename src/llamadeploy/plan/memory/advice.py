@@ -77,11 +77,27 @@ def advise(
     return [suggestion for suggestion in found if suggestion]
 
 
+def cache_limits(assessment: Assessment, share: float = 1) -> dict[str, int]:
+    """The keys that keep what fills up over time within that share of the spare RAM."""
+    found, spare = assessment.estimate, assessment.pools[-1].spare_mib
+    prompts, checkpoints = found.prompt_cache_mib, found.checkpoints_mib
+    if spare is None or (prompts is not None and prompts + checkpoints <= spare * share):
+        return {}
+    budget, limits = int(max(spare, 0) * share * 3 // 4), {}
+    if checkpoints > budget // 2:
+        count = assessment.arguments.context_checkpoints
+        limits["context_checkpoints"] = count * (budget // 2) // checkpoints
+    left = (budget - min(checkpoints, budget // 2)) // 128 * 128
+    if prompts is None or prompts > left:
+        limits["cache_ram"] = left
+    return limits
+
+
 def _steps(
     profile: Profile, models: ModelSet, capacity: Capacity, now: Assessment
 ) -> tuple[Steps, Steps, Steps, Steps, Steps]:
     model, arguments = models.model, now.arguments
-    separate = bool(capacity.cards) and not capacity.shared  # else RAM is no way out
+    separate = capacity.dedicated  # else RAM is no way out
     movable = separate and model.expert_layers and profile.experts != "auto"
     experts: Steps = [{"experts": "auto"}] if movable else []
     # An embedding model's input must fit in one batch.

@@ -64,6 +64,8 @@ class Arguments:
     draft_ubatch: int | None = None
     draft_cache_type_k: str = "f16"
     draft_cache_type_v: str = "f16"
+    gpu_sampling: bool = False
+    threads: int | None = None
     rpc: str = ""
 
     @property
@@ -149,21 +151,37 @@ _VALUES: dict[str, tuple[str, Callable[[str], Any]]] = {
     "-ngld --spec-draft-ngl --gpu-layers-draft --n-gpu-layers-draft": ("draft_gpu_layers", _layers),
     "-ctkd --spec-draft-type-k --cache-type-k-draft": ("draft_cache_type_k", _cache_type),
     "-ctvd --spec-draft-type-v --cache-type-v-draft": ("draft_cache_type_v", _cache_type),
+    "-t --threads": ("threads", int),
     "--rpc": ("rpc", str),
 }
 _SWITCHES: dict[str, tuple[str, object]] = {
     "-kvu --kv-unified": ("unified", True),
+    "-no-kvu --no-kv-unified": ("unified", False),
+    "-bs --backend-sampling": ("gpu_sampling", True),
+    "--no-backend-sampling": ("gpu_sampling", False),
     "--swa-full": ("swa_full", True),
     "--embedding --embeddings --rerank --reranking": ("embeddings", True),
     "-cmoe --cpu-moe": ("overrides", ((EXPERTS, "CPU"),)),
     "-nkvo --no-kv-offload": ("kv_offload", False),
     "--no-op-offload": ("op_offload", False),
     "--no-mmproj-offload": ("mmproj_offload", False),
+    "--mmap": ("load_mode", "mmap"),
+    "-dio --direct-io": ("load_mode", "dio"),
     "--no-mmap": ("load_mode", "none"),
     "--mlock": ("load_mode", "mlock"),
 }
 _BY_FLAG = {flag: entry for flags, entry in _VALUES.items() for flag in flags.split()}
 _BY_SWITCH = {flag: entry for flags, entry in _SWITCHES.items() for flag in flags.split()}
+# Variables that are not named after their flag.
+_VARIABLES = {"--n-parallel": "--parallel", "--batch": "--batch-size", "--ubatch": "--ubatch-size"}
+
+
+def set_by_arguments(profile: Profile) -> set[str]:
+    """The fields of Arguments that a profile's `extra_args` or variables set."""
+    flags = {arg.replace("_", "-") for arg in (*_variables(profile), *profile.extra_args)}
+    fields = {field for flag, (field, _) in (_BY_FLAG | _BY_SWITCH).items() if flag in flags}
+    per_slot = "--kv-unified-per-slot" in flags or "LLAMA_ARG_KV_UNIFIED_PER_SLOT" in profile.env
+    return fields | {"context"} if per_slot else fields
 
 
 def read_arguments(profile: Profile) -> Arguments:
@@ -181,8 +199,11 @@ def read_arguments(profile: Profile) -> Arguments:
 def _variables(profile: Profile) -> Iterator[str]:
     for name, value in profile.env.items():
         flag = name.replace("LLAMA_ARG_", "--").lower().replace("_", "-")
+        flag = _VARIABLES.get(flag, flag)
         if flag in _BY_FLAG:
             yield from (flag, value)
+        elif flag in _BY_SWITCH:
+            yield flag if _on(value) else flag.replace("--", "--no-")
 
 
 def _keys(profile: Profile) -> Iterator[str]:
@@ -207,6 +228,10 @@ def _keys(profile: Profile) -> Iterator[str]:
         yield "--cpu-moe"
     if not profile.generates:
         yield "--embeddings"
+    if profile.shared_context:
+        yield "--kv-unified"
+    if profile.gpu_sampling:
+        yield "--backend-sampling"
 
 
 def _settings(args: list[str]) -> Iterator[tuple[str, Any]]:

@@ -32,25 +32,20 @@ class Assessment:
     def fits(self) -> bool:
         return self.verdict in ("fits", "tight")
 
-    def footprint(self, basis: str = "") -> Footprint:
-        return Footprint(
-            gpu_mib=self.estimate.gpu_mib,
-            ram_mib=self.estimate.ram_mib,
-            cpu_expert_layers=self.cpu_expert_layers,
-            basis=basis,
-        )
-
 
 def assess(
-    profile: Profile, models: ModelSet, capacity: Capacity, earlier: Footprint | None = None
+    profile: Profile,
+    models: ModelSet,
+    capacity: Capacity,
+    earlier: Footprint | None = None,
+    *,
+    filled: bool = False,
 ) -> Assessment:
-    """Place and estimate a profile, as `earlier` was if given. Odd `extra_args` raise Unknown."""
-    if models.draft and not (profile.draft and profile.draft.model):
-        models = replace(models, draft=None)
-    elif profile.draft and profile.draft.model and not models.draft:  # gone from the Hub
-        profile = profile.model_copy(update={"draft": None})
-    if not profile.mmproj:
-        models = replace(models, projector=None)
+    """Place and estimate a profile, as `earlier` was if given. Odd `extra_args` raise Unknown.
+
+    `filled` says that its sizes were chosen to fill the GPU.
+    """
+    profile, models = loaded_by(profile, models)
     cpu_layers, final = None, profile
     if profile.experts == "auto":
         cpu_layers = (
@@ -62,13 +57,23 @@ def assess(
     found = _estimate(models, arguments, given, capacity)
     pools = found.pools(capacity)
     # A GPU that we filled ourselves is meant to be nearly full, and has a margin of its own.
-    filled = cpu_layers is not None and cpu_layers < models.most_cpu_layers
-    meant = [pool for pool in pools if filled and pool.on_gpu and pool.verdict == "tight"]
+    with_experts = cpu_layers is not None and cpu_layers < models.most_cpu_layers
+    tight = [pool for pool in pools if pool.on_gpu and pool.verdict == "tight"]
+    meant = [pool for pool in tight if with_experts or (filled and pool.leaves_margin)]
     short = [pool for pool in pools if pool.verdict != "fits" and pool not in meant]
     short.sort(key=lambda pool: VERDICTS.index(pool.verdict), reverse=True)
     adapted = _by_us(profile, final, cpu_layers, models, arguments, capacity)
     adapted += _by_llama(given, arguments, models)
     return Assessment(final, cpu_layers, arguments, found, (*pools,), (*short,), (*adapted,))
+
+
+def loaded_by(profile: Profile, models: ModelSet) -> tuple[Profile, ModelSet]:
+    """Leave out the files that the profile does not use, and a draft whose file is gone."""
+    if models.draft and not (profile.draft and profile.draft.model):
+        models = replace(models, draft=None)
+    elif profile.draft and profile.draft.model and not models.draft:
+        profile = profile.model_copy(update={"draft": None})
+    return profile, models if profile.mmproj else replace(models, projector=None)
 
 
 def _estimate(

@@ -7,6 +7,8 @@ from typing import Literal
 from llamadeploy.plan.plan import Footprint
 
 UNCERTAINTY = 0.1  # this near to the capacity, on either side, an estimate decides nothing
+# Left free on a GPU that we fill, for the estimate's error and for what other programs take later.
+_MARGIN_MIB, _MARGIN_SHARE = 512, 0.05
 
 # From best to worst. What is `over` is still tried; what is `refused` is not.
 Verdict = Literal["fits", "tight", "over", "refused"]
@@ -18,6 +20,7 @@ class Card:
     name: str
     total_mib: int  # 0 where it is not known
     free_mib: int
+    error_mib: int = 0  # what earlier servers took on it beyond their estimate
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,18 @@ class Capacity:
     total_ram_mib: int  # 0 where it is not known
     free_ram_mib: int
     shared: bool = False  # the GPU takes its memory from the RAM
+    cores: int = 0  # those worth a thread; 0 where it is not known
+
+    @property
+    def dedicated(self) -> bool:
+        """Whether there is a GPU with memory of its own, so that the RAM adds to it."""
+        return bool(self.cards) and not self.shared
+
+    @property
+    def known(self) -> bool:
+        """Whether we know the size of the memory that the model would run in."""
+        sizes = [card.total_mib for card in self.cards] if self.dedicated else [self.total_ram_mib]
+        return all(sizes)
 
     @property
     def free_gpu_mib(self) -> int:
@@ -45,6 +60,14 @@ class Pool:
     @property
     def spare_mib(self) -> int | None:
         return None if self.free_mib is None else self.free_mib - self.needed_mib
+
+    @property
+    def leaves_margin(self) -> bool:
+        """Whether it is no fuller than we would choose to make it."""
+        if not self.on_gpu:
+            return self.verdict == "fits"
+        free = self.free_mib or 0
+        return self.needed_mib + max(_MARGIN_MIB, _MARGIN_SHARE * free) <= free
 
     @property
     def verdict(self) -> Verdict:

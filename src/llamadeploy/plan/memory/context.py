@@ -82,7 +82,7 @@ class LlamaContext:
         sizes: Counter[int] = Counter()
         for layer, place in self._placed:
             widest = max(layer.feed_forward, self._used(layer) * self.model.width, layer.query)
-            size = self.tokens * widest * 9 // 8
+            size = self.tokens * widest * 9 // 8 + self._rows(layer.recurrent_width) * 3 // 2
             if not (self._flash or layer.state):  # its scores, copied as f16
                 size = max(size, self._rows(self._cells(layer) * layer.heads) // 2)
             if (worker := self._worker(place)) != RAM:

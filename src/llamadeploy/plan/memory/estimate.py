@@ -143,6 +143,7 @@ def estimate(models: ModelSet, arguments: Arguments, cards: Sequence[Card]) -> E
     draft_weights, drafting = _draft(models, context, cards)
     draft = draft_weights
     cuda = _cuda(context, cards) + Counter(dict(enumerate(map(_cuda_context, cards))))
+    cuda.update({n: card.error_mib * MIB for n, card in enumerate(cards)})
     if drafting:
         draft = draft + drafting.kv_cache() + drafting.recurrent_state() + drafting.compute()
         cuda += _cuda(drafting, cards)

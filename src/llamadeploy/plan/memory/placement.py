@@ -6,12 +6,9 @@ from dataclasses import replace
 from itertools import accumulate
 
 from llamadeploy.plan.memory.arguments import Arguments, first_on_cpu, read_arguments
-from llamadeploy.plan.memory.capacity import Capacity, Card
+from llamadeploy.plan.memory.capacity import Capacity, Card, Pool
 from llamadeploy.plan.memory.estimate import ModelSet, estimate, layer_mib
 from llamadeploy.profile.schema import Profile
-
-# Left free on each GPU, for the estimate's error and for what other programs take later.
-_MARGIN_MIB, _MARGIN_SHARE = 512, 0.05
 
 
 def place_experts(profile: Profile, models: ModelSet, capacity: Capacity) -> int | None:
@@ -24,19 +21,20 @@ def place_experts(profile: Profile, models: ModelSet, capacity: Capacity) -> int
 
     def fits(cpu_layers: int) -> bool:
         arguments = read_arguments(placed(profile, cpu_layers, models, capacity))
-        return all(
-            pool.needed_mib + max(_MARGIN_MIB, _MARGIN_SHARE * free) <= free
-            for pool in estimate(models, arguments, capacity.cards).pools(capacity)
-            if capacity.shared or pool.on_gpu
-            for free in [pool.free_mib or 0]
-        )
+        return all(pool.leaves_margin for pool in running_in(models, arguments, capacity))
 
     if capacity.shared:  # the CPU's memory is the same, so moving experts there frees nothing
         count, enough = 0, fits(0)
     else:
-        count = 0 if fits(0) else _first(range(1, models.most_cpu_layers + 1), fits)
+        count = 0 if fits(0) else first_good(range(1, models.most_cpu_layers + 1), fits)
         enough = fits(count)
     return count if enough or read_arguments(profile).context is not None else None
+
+
+def running_in(models: ModelSet, arguments: Arguments, capacity: Capacity) -> list[Pool]:
+    """The pools that the model runs in: each GPU's own memory, or else the RAM."""
+    pools = estimate(models, arguments, capacity.cards).pools(capacity)
+    return pools[:-1] or pools
 
 
 def placed(
@@ -75,7 +73,7 @@ def after_fit(models: ModelSet, arguments: Arguments, capacity: Capacity) -> Arg
         most, step = models.model.trained_context * arguments.streams, 256 * arguments.streams
         least = min(arguments.fit_context * arguments.streams, most)
         lengths = [*range(most, least, -step)[: 2**16], least]
-        length = _first(lengths, lambda n: leaves_margin(replace(arguments, context=n)))
+        length = first_good(lengths, lambda n: leaves_margin(replace(arguments, context=n)))
         arguments = replace(arguments, context=length)
     set_by_user = arguments.gpu_layers is not None or arguments.overrides or arguments.tensor_split
     if set_by_user or not capacity.cards or capacity.shared or leaves_margin(arguments):
@@ -91,10 +89,10 @@ def after_fit(models: ModelSet, arguments: Arguments, capacity: Capacity) -> Arg
         return replace(lighter, tensor_split=_balanced(models, lighter, capacity.cards))
 
     steps = range(models.most_cpu_layers + len(models.model.layers) + 2)
-    return after_steps(_first(steps, lambda n: leaves_margin(after_steps(n))))
+    return after_steps(first_good(steps, lambda n: leaves_margin(after_steps(n))))
 
 
-def _first(steps: Sequence[int], good: Callable[[int], bool]) -> int:
+def first_good(steps: Sequence[int], good: Callable[[int], bool]) -> int:
     """The first good step, or else the last. Every step after a good one is taken to be good."""
     return steps[0 if good(steps[0]) else min(bisect_left(steps, True, key=good), len(steps) - 1)]
 

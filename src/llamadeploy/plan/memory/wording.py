@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from llamadeploy.plan.memory.advice import Suggestion
+from llamadeploy.plan.memory.advice import Suggestion, cache_limits
 from llamadeploy.plan.memory.assess import FIT_MARGIN, Assessment
 
 
@@ -32,17 +32,10 @@ def growth(assessment: Assessment) -> str | None:
     """A warning, if what fills up over time can outgrow the RAM."""
     found, spare = assessment.estimate, assessment.pools[-1].spare_mib
     prompts, checkpoints = found.prompt_cache_mib, found.checkpoints_mib
-    if spare is None or spare < 0 or (prompts is not None and prompts + checkpoints <= spare):
+    limits = [f"--set {key}={value}" for key, value in cache_limits(assessment).items()]
+    if not limits or spare is None or spare < 0:
         return None
-    budget = spare * 3 // 4
-    limits, names = [], ["prompt cache"] * (prompts != 0)
-    if checkpoints > budget // 2:
-        count = assessment.arguments.context_checkpoints * (budget // 2) // checkpoints
-        limits.append(f"--set context_checkpoints={count}")
-    names += ["context checkpoints"] * bool(checkpoints)
-    left = (budget - min(checkpoints, budget // 2)) // 128 * 128
-    if prompts is None or prompts > left:
-        limits.append(f"--set cache_ram={left}")
+    names = ["prompt cache"] * (prompts != 0) + ["context checkpoints"] * bool(checkpoints)
     most = "without limit" if prompts is None else f"to {prompts + checkpoints:,} MiB"
     return (
         f"In use, the {' and '.join(names)} can grow {most}, and {spare:,} MiB of RAM is spare. "

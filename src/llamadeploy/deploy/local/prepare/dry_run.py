@@ -15,7 +15,8 @@ from llamadeploy.host.detect import detect
 from llamadeploy.host.facts import Host
 from llamadeploy.image import targets
 from llamadeploy.plan import dialect
-from llamadeploy.plan.make import make_plan, with_experts_on_cpu
+from llamadeploy.plan.auto.choose import Choice, choose_unseen
+from llamadeploy.plan.make import make_plan
 from llamadeploy.plan.plan import Device, Plan, RuntimeName, Server, ServerOrigin
 from llamadeploy.profile.loader import Loaded
 from llamadeploy.profile.schema import Profile
@@ -124,34 +125,41 @@ def assume_plan(
         if not (role == loaded.optional and store.known_gone(role, source))
     ]
     server = server or setup.finder.assume(setup.runtime, look_around=look_around)
-    profile = _placed(context, loaded, setup, look_around=look_around)
+    choice = _choose(context, loaded, setup, look_around=look_around)
     site = setup.site(context, server, weights)
-    sketch = make_plan(loaded.name, profile, weights, site, dialect.ANY)
+    sketch = make_plan(loaded.name, choice.profile, weights, site, dialect.ANY)
     runtime = deployment.runtime(server.runtime)
     flags = preflight.assume_dialect(runtime, sketch, setup.finder.ref, reporter)
-    return make_plan(loaded.name, profile, weights, site, flags)
+    return make_plan(loaded.name, choice.profile_for(flags), weights, site, flags)
 
 
-def _placed(context: Context, loaded: Loaded, setup: Setup, *, look_around: bool) -> Profile:
-    """Place `experts: auto` as `up` would, if the card and the model's header can be seen."""
+def _choose(context: Context, loaded: Loaded, setup: Setup, *, look_around: bool) -> Choice:
+    """Choose as `up` would, if the machine and the model's header can be seen."""
     deployment, reporter = context.deployment, context.reporter
     profile, device, host = loaded.profile, setup.device, setup.finder.host
-    if profile.experts != "auto" or not device.is_gpu:
-        return profile
+    places_experts = profile.experts == "auto" and device.is_gpu
     why = "The card's size is not known."
-    if look_around:
+    if look_around and (profile.auto or places_experts):
         try:
             sources = profile.sources()
-            located = store.locate(sources, SILENT, optional=loaded.optional, record=False)
-            fitted = memory.fit(profile, located, device, host, deployment, reporter, force=True)
-            return fitted.profile
+            located = store.locate(
+                sources, SILENT, optional=loaded.optional, record=False, check_disk=False
+            )
+            return memory.fit(loaded, located, device, host, deployment, reporter, force=True)
         except Failure as failure:
             why = failure.message
-    reporter.warn(
-        f"{why} Every expert is left on the CPU; `llamadeploy plan --vram SIZE` gives a number for "
-        "--set experts=N."
-    )
-    return with_experts_on_cpu(profile, device)
+            if not places_experts:
+                reporter.warn(f"{why} So the settings are not fitted to the model.")
+    if places_experts:
+        reporter.warn(
+            f"{why} Every expert is left on the CPU; `llamadeploy plan --vram SIZE` gives a number "
+            "for --set experts=N."
+        )
+    headers = {}
+    with suppress(Failure):
+        if model := profile.local_sources().get("model"):
+            headers = store.headers(store.locate({"model": model}, SILENT))
+    return choose_unseen(loaded, device, headers)
 
 
 def _origin_row(origin: ServerOrigin) -> Row:

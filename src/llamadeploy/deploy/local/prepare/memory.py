@@ -1,22 +1,24 @@
-"""Whether a profile fits this machine's memory, and where its experts go."""
+"""Putting this machine's memory to the planner, and acting on its verdict."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 
 from llamadeploy.deploy.device import select_gpus
 from llamadeploy.deploy.local.deployment import LocalDeployment
+from llamadeploy.deploy.local.prepare import gpu_errors
 from llamadeploy.errors import Failure
+from llamadeploy.host.detect import detect
 from llamadeploy.host.facts import Gpu, Host
-from llamadeploy.plan.make import with_experts_on_cpu
+from llamadeploy.plan.auto import explain
+from llamadeploy.plan.auto.choose import Choice, choose, recall
+from llamadeploy.plan.auto.request import Request
 from llamadeploy.plan.memory import wording
-from llamadeploy.plan.memory.advice import advise
-from llamadeploy.plan.memory.arguments import Arguments, read_arguments
-from llamadeploy.plan.memory.assess import Assessment, assess
+from llamadeploy.plan.memory.arguments import Arguments
 from llamadeploy.plan.memory.capacity import Capacity, Card, fit_together, headroom
-from llamadeploy.plan.memory.estimate import ModelSet
-from llamadeploy.plan.memory.model import Unknown
 from llamadeploy.plan.plan import Device, Footprint, Plan
 from llamadeploy.profile.audit import adapter_headers
+from llamadeploy.profile.loader import Loaded
 from llamadeploy.profile.schema import Profile
 from llamadeploy.report import Reporter, human_size
 from llamadeploy.support.files import short_hash
@@ -25,14 +27,8 @@ from llamadeploy.weights.store import Located, headers
 _OR_FORCE = "To try it as it is, pass --force."
 
 
-@dataclass(frozen=True)
-class Fitted:
-    profile: Profile
-    footprint: Footprint | None  # None: unknown
-
-
 def fit(
-    profile: Profile,
+    loaded: Loaded,
     located: Sequence[Located],
     device: Device,
     host: Host,
@@ -40,33 +36,77 @@ def fit(
     reporter: Reporter,
     *,
     force: bool = False,
-) -> Fitted:
-    """Place `experts: auto`, and refuse what can't fit, fetching nothing but headers."""
+    share: float = 1,
+) -> Choice:
+    """Choose what is unset, say so, and refuse what can't fit. It fetches nothing but headers."""
     serving = deployment.read().serving
-    try:
-        models = read_models(located, profile)
-        kept = stored_footprint(profile, located, device, host, deployment)
-        if serving and kept and deployment.is_running(serving.plan):
-            return Fitted(assess(profile, models, capacity(device, host), kept).profile, kept)
-        room = capacity(device, host, deployment)
-        found = assess_again(profile, models, room, kept)
-    except Unknown as unknown:
-        reporter.warn(f"The memory that it needs is unknown, since {unknown}.")
-        if not (serving and _serves(serving.plan, located) and deployment.is_running(serving.plan)):
-            _check_weights_alone(profile, located, capacity(device, host), reporter, force)
-        return Fitted(with_experts_on_cpu(profile, device), None)
-    if found.short:
+    running = serving.plan if serving and deployment.is_running(serving.plan) else None
+    choice = choose_here(loaded, located, device, host, deployment, share=share)
+    found = choice.assessment
+    if not found:
+        reporter.warn(f"The memory that it needs is unknown, since {choice.unknown}.")
+        if not (running and _serves(running, located)):
+            _check_weights_alone(choice.profile, located, choice.request.capacity, reporter, force)
+    elif running and _stored(running, choice.request):
+        return choice
+    elif found.short:
         message = wording.shortfall(found)
-        fix = wording.remedy(found, advise(profile, models, room, found))
+        fix = wording.remedy(found, choice.suggestions())
         if found.verdict == "refused" and not force:
             cause = "vram-oom" if found.short[0].on_gpu else "host-oom"
             raise Failure(cause, message, f"{fix} {_OR_FORCE}")
         reporter.warn(f"{message} Trying it. {fix}")
-    for line in found.adapted:
+    for line in explain.summary(choice):
         reporter.step(line)
-    if warning := wording.growth(found):
+    for warning in filter(None, [explain.slowdown(choice), wording.growth(found)] if found else []):
         reporter.warn(warning)
-    return Fitted(found.profile, found.footprint(_basis(profile, located, device, host)))
+    return choice
+
+
+def choose_here(
+    loaded: Loaded,
+    located: Sequence[Located],
+    device: Device,
+    host: Host,
+    deployment: LocalDeployment,
+    *,
+    share: float = 1,
+) -> Choice:
+    """Choose for this machine. Free memory varies, so an earlier choice is kept while it works."""
+    request = request_for(loaded, located, capacity(device, host, deployment))
+    request = replace(request, share=share, basis=_basis(request, located, share))
+    serving = deployment.read().serving
+    if serving and (earlier := _stored(serving.plan, request)):
+        kept = recall(request, earlier)
+        short = kept.assessment.short if kept.assessment else ()
+        outgrown = any(pool.on_gpu and pool.verdict != "tight" for pool in short)
+        if deployment.is_running(serving.plan) or not outgrown:
+            return kept
+    return choose(request)
+
+
+def request_for(loaded: Loaded, located: Sequence[Located], room: Capacity) -> Request:
+    adapters = tuple(adapter_headers(loaded.profile))
+    return Request(loaded.profile, room, headers(located), adapters, loaded.wishes)
+
+
+@contextmanager
+def remembering_error(plan: Plan, deployment: LocalDeployment) -> Iterator[None]:
+    """Surround a server's start and proof, to note how far its estimate was out on this GPU."""
+    measurable = plan.footprint and plan.device.is_gpu and not plan.models
+    before = _gpus(plan.device, detect()) if measurable else ()
+    yield
+    if not (plan.footprint and before) or any(g.shared_memory or g.mig for g in before):
+        return
+    usage = deployment.usage(plan)
+    real = usage.gpu_mib if usage else None
+    if real is None:  # the driver won't say which process holds what
+        after = _gpus(plan.device, detect())
+        real = sum(g.free_mib or 0 for g in before) - sum(g.free_mib or 0 for g in after)
+    # A projector takes its largest buffer only for the largest image, which no proof sends.
+    whole = not any(weight.role == "mmproj" for weight in plan.weights)
+    if real > 0:
+        gpu_errors.remember(before, plan.footprint, real, whole=whole)
 
 
 def fits_beside(plan: Plan, host: Host) -> bool:
@@ -96,36 +136,9 @@ def capacity(device: Device, host: Host, deployment: LocalDeployment | None = No
     def name(gpu: Gpu) -> str:
         return gpu.name if len(gpus) == 1 else f"{gpu.name} ({gpu.index})"
 
-    cards = tuple(Card(name(gpu), gpu.memory_mib, free(gpu)) for gpu in gpus)
-    return Capacity(cards, host.ram_mib, ram, shared=any(gpu.shared_memory for gpu in gpus))
-
-
-def read_models(located: Sequence[Located], profile: Profile | None = None) -> ModelSet:
-    """Read the headers of the weights and the profile's adapters, for `assess`. Raises Unknown."""
-    adapters = tuple(adapter_headers(profile)) if profile else ()
-    return replace(ModelSet.from_headers(headers(located)), adapters=adapters)
-
-
-def stored_footprint(
-    profile: Profile,
-    located: Sequence[Located],
-    device: Device,
-    host: Host,
-    deployment: LocalDeployment,
-) -> Footprint | None:
-    """The serving plan's, if nothing that it followed from has changed."""
-    serving = deployment.read().serving
-    stored = serving.plan.footprint if serving else None
-    return stored if stored and stored.basis == _basis(profile, located, device, host) else None
-
-
-def assess_again(
-    profile: Profile, models: ModelSet, room: Capacity, kept: Footprint | None
-) -> Assessment:
-    """Assess a profile, keeping an earlier placement for as long as that fits."""
-    found = assess(profile, models, room, kept)
-    outgrown = kept and any(pool.on_gpu and pool.verdict != "tight" for pool in found.short)
-    return assess(profile, models, room) if outgrown else found
+    cards = tuple(Card(name(g), g.memory_mib, free(g), gpu_errors.error_mib(g)) for g in gpus)
+    shared = any(gpu.shared_memory for gpu in gpus)
+    return Capacity(cards, host.ram_mib, ram, shared, host.cores - host.efficiency_cores)
 
 
 def _gpus(device: Device, host: Host) -> tuple[Gpu, ...]:
@@ -154,16 +167,22 @@ def _held(deployment: LocalDeployment, host: Host) -> tuple[dict[int, int], int]
     return {n: on_gpus * mib // max(sum(used.values()), 1) for n, mib in used.items()}, in_ram
 
 
-def _basis(profile: Profile, located: Sequence[Located], device: Device, host: Host) -> str:
+def _stored(serving: Plan, request: Request) -> Footprint | None:
+    """The footprint of one of its models, if nothing that it followed from has changed."""
+    stored = (part.footprint for part in serving.parts if part.footprint)
+    return next((each for each in stored if each.basis == request.basis), None)
+
+
+def _basis(request: Request, located: Sequence[Located], share: float) -> str:
     files = [
         (weight.role, weight.source, weight.commit, file.size, file.modified_ns)
         for weight in (item.weight for item in located)
         for file in weight.files
     ]
-    cards = [(gpu.name, gpu.memory_mib * (not gpu.shared_memory)) for gpu in _gpus(device, host)]
-    adapters = [header.file_size for header in adapter_headers(profile)]
-    facts = ([*files, *adapters], cards, profile.experts, profile.fit, read_arguments(profile))
-    return short_hash(repr(facts))
+    room = request.capacity
+    cards = [(card.name, card.total_mib * room.dedicated) for card in room.cards]
+    adapters = [header.file_size for header in request.adapters]
+    return short_hash(repr((files, adapters, cards, room.cores, share, request.inputs())))
 
 
 def _serves(plan: Plan, located: Sequence[Located]) -> bool:

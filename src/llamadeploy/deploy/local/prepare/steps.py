@@ -5,7 +5,9 @@ import stat
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 
+from llamadeploy import causes
 from llamadeploy.deploy import device as devices
 from llamadeploy.deploy.local.deployment import Context, LocalDeployment
 from llamadeploy.deploy.local.port import require_port
@@ -25,6 +27,7 @@ from llamadeploy.host.detect import detect
 from llamadeploy.host.facts import Host
 from llamadeploy.image import targets
 from llamadeploy.plan import attention, cors, dialect
+from llamadeploy.plan.auto.choose import Choice, smaller
 from llamadeploy.plan.make import Site, make_plan, wants_mlock
 from llamadeploy.plan.plan import Device, Endpoint, GatewaySpec, Plan, RuntimeName, Server
 from llamadeploy.profile.audit import require_files
@@ -71,10 +74,11 @@ class CheckedProfile:
     """A profile that lacks only its weights to become a Plan."""
 
     name: str
-    fitted: memory.Fitted
+    choice: Choice
     located: Sequence[store.Located]
     site: Site
     dialect: dialect.Dialect
+    template: Path | None = None  # our own copy of its `chat_template_file`
 
     def sketch(self) -> Plan:
         return self._plan([item.weight for item in self.located])
@@ -82,9 +86,17 @@ class CheckedProfile:
     def fetch(self, reporter: Reporter) -> Plan:
         return self._plan(store.fetch(self.located, reporter))
 
+    def smaller(self, cause: str, share: float) -> "CheckedProfile":
+        """What to try after it ran out of memory, within a share of what it was to take."""
+        choice = smaller(self.choice, on_gpu=cause == causes.VRAM_OOM, share=share)
+        return replace(self, choice=choice)
+
     def _plan(self, weights: Sequence[Weight]) -> Plan:
-        plan = make_plan(self.name, self.fitted.profile, weights, self.site, self.dialect)
-        return plan.model_copy(update={"footprint": self.fitted.footprint})
+        profile = self.choice.profile_for(self.dialect)
+        if self.template:
+            profile = profile.model_copy(update={"chat_template_file": self.template})
+        plan = make_plan(self.name, profile, weights, self.site, self.dialect)
+        return plan.model_copy(update={"footprint": self.choice.footprint})
 
 
 def resolve_setup(
@@ -148,48 +160,51 @@ def choose_setup(
 
 
 def prepare(context: Context, loaded: Loaded, setup: Setup, *, force: bool = False) -> Plan:
-    """Make the plan. Cheap checks come first: a wrong flag must not cost a download."""
+    return fit_and_check(context, loaded, setup, force=force).fetch(context.reporter)
+
+
+def fit_and_check(context: Context, loaded: Loaded, setup: Setup, *, force: bool) -> CheckedProfile:
+    """All but the download. Cheap checks come first: a wrong flag must not cost one."""
     deployment, reporter, finder = context.deployment, context.reporter, setup.finder
     located = store.locate(loaded.profile.sources(), reporter, optional=loaded.optional)
-    fitted = memory.fit(
-        loaded.profile, located, setup.device, finder.host, deployment, reporter, force=force
+    choice = memory.fit(
+        loaded, located, setup.device, finder.host, deployment, reporter, force=force
     )
     if setup.endpoint.gateway:
         gateway.provide(setup.endpoint.gateway, finder.choices, deployment, reporter)
     server = finder.obtain(setup.runtime, reporter, partial(prefetching, [located], reporter))
     site = setup.site(context, server, [item.weight for item in located])
-    return check(context, loaded.name, fitted, located, site, finder.host).fetch(reporter)
+    return check(context, loaded.name, choice, located, site, finder.host)
 
 
 def check(
     context: Context,
     name: str,
-    fitted: memory.Fitted,
+    choice: Choice,
     located: Sequence[store.Located],
     site: Site,
     host: Host,
 ) -> CheckedProfile:
     """Spell the flags for the very binary, and try them on it."""
     deployment, reporter = context.deployment, context.reporter
-    if template := fitted.profile.chat_template_file:
-        copy = {"chat_template_file": deployment.keep(template.read_bytes(), ".jinja")}
-        fitted = replace(fitted, profile=fitted.profile.model_copy(update=copy))
+    template = choice.profile.chat_template_file
+    template = template and deployment.keep(template.read_bytes(), ".jinja")
     runtime = deployment.runtime(site.server.runtime)
     # Enough of a plan to ask the binary what it can do.
-    sketch = CheckedProfile(name, fitted, located, site, dialect.ANY).sketch()
+    sketch = CheckedProfile(name, choice, located, site, dialect.ANY, template).sketch()
     flags = preflight.read_dialect(runtime, sketch)
     if attention.needs_more_kernels(sketch):
         attention.require_kernels_of(preflight.read_build(runtime, sketch), sketch)
     serving = deployment.read().serving
     if not (serving and _loads_the_same(serving.plan, sketch)):
         architectures.require_in_server(located, sketch, deployment)
-    if wants_mlock(fitted.profile) and not _may_lock(sketch, deployment, host):
+    if wants_mlock(choice.profile) and not _may_lock(sketch, deployment, host):
         reporter.warn(
             "The server may not lock that much memory here (memlock limit), so it runs without "
             "mlock and its weights can be swapped out."
         )
         site = replace(site, may_lock_memory=False)
-    checked = CheckedProfile(name, fitted, located, site, flags)
+    checked = CheckedProfile(name, choice, located, site, flags, template)
     sketch = checked.sketch()
     deployment.provide_for(sketch)
     old = serving.plan if serving and deployment.is_running(serving.plan) else None

@@ -8,13 +8,9 @@ from llamadeploy.deploy.local.prepare import memory
 from llamadeploy.host.facts import Host
 from llamadeploy.plan.dialect import Dialect
 from llamadeploy.plan.memory.arguments import Arguments
-from llamadeploy.plan.memory.assess import assess
 from llamadeploy.plan.memory.capacity import most_at_once
-from llamadeploy.plan.memory.model import Unknown
 from llamadeploy.plan.plan import Device, Plan
-from llamadeploy.profile.schema import Profile
 from llamadeploy.report import Reporter
-from llamadeploy.weights.store import Located
 
 # No build number tells which routers queue requests for a model that has to wait for room, and
 # many builds report none. This flag belongs to the scheduler that does.
@@ -26,39 +22,6 @@ class RouterMemory:
     device: Device
     host: Host
     deployment: LocalDeployment
-
-    def fit(
-        self,
-        profile: Profile,
-        located: Sequence[Located],
-        device: Device,
-        reporter: Reporter,
-        *,
-        force: bool,
-    ) -> memory.Fitted:
-        """Place a model as if it were alone, or as it is in the router that serves now."""
-        fitted = memory.fit(
-            profile, located, device, self.host, self.deployment, reporter, force=force
-        )
-        if not (fitted.footprint and (serving := self._serving())):
-            return fitted
-        stored = (model.footprint for model in serving.models if model.footprint)
-        if kept := next((each for each in stored if each.basis == fitted.footprint.basis), None):
-            models, room = memory.read_models(located, profile), memory.capacity(device, self.host)
-            return memory.Fitted(assess(profile, models, room, kept).profile, kept)
-        return fitted
-
-    def growth_mib(
-        self, profile: Profile, located: Sequence[Located], device: Device
-    ) -> int | None:
-        """The RAM that its caches may come to take. None if unknown, or without limit."""
-        room = memory.capacity(device, self.host, self.deployment)
-        try:
-            found = assess(profile, memory.read_models(located, profile), room).estimate
-        except Unknown:
-            return None
-        prompts = found.prompt_cache_mib
-        return None if prompts is None else prompts + found.checkpoints_mib
 
     def models_max(self, parts: Sequence[Plan], wanted: int | None, reporter: Reporter) -> int:
         most, serving = self._most_at_once(parts), self._serving()

@@ -6,19 +6,20 @@ from functools import partial
 from pathlib import Path
 
 from llamadeploy.deploy import device as devices
-from llamadeploy.deploy.local.deployment import Context
-from llamadeploy.deploy.local.prepare import gateway, preflight
-from llamadeploy.deploy.local.prepare.memory import Fitted
+from llamadeploy.deploy.local.deployment import Context, LocalDeployment
+from llamadeploy.deploy.local.prepare import gateway, memory, preflight
 from llamadeploy.deploy.local.prepare.prefetch import prefetching
 from llamadeploy.deploy.local.prepare.steps import CheckedProfile, Setup, check
 from llamadeploy.deploy.local.router.models_max import RouterMemory, warn_if_unqueued
 from llamadeploy.plan import cors, dialect
+from llamadeploy.plan.auto import rules
+from llamadeploy.plan.auto.choose import Choice
 from llamadeploy.plan.make import Site
 from llamadeploy.plan.plan import Device, Plan, Server
 from llamadeploy.plan.router import make_router, naming
 from llamadeploy.profile.audit import require_files
 from llamadeploy.profile.loader import Loaded
-from llamadeploy.report import Prefixed
+from llamadeploy.report import Prefixed, Reporter
 from llamadeploy.weights import store
 
 
@@ -27,8 +28,34 @@ class _Placed:
     name: str
     located: list[store.Located]
     device: Device
-    fitted: Fitted
-    growth_mib: int | None
+    choice: Choice
+
+
+@dataclass(frozen=True)
+class CheckedRouter:
+    """A router that lacks only its models' weights to become a Plan."""
+
+    models: Sequence[CheckedProfile]
+    models_max: int
+    deployment: LocalDeployment
+
+    def fetch(self, reporter: Reporter) -> Plan:
+        parts = []
+        for model in self.models:
+            with naming(model.name):
+                parts.append(model.fetch(reporter))
+        plan = make_router(parts, self.models[0].dialect, self.models_max, self._keep)
+        routed = [
+            model.model_copy(update={"growth_mib": checked.choice.growth_mib})
+            for model, checked in zip(plan.models, self.models, strict=True)
+        ]
+        return plan.model_copy(update={"models": tuple(routed)})
+
+    def smaller(self, cause: str, share: float) -> "CheckedRouter":
+        return replace(self, models=[model.smaller(cause, share) for model in self.models])
+
+    def _keep(self, preset: str) -> Path:
+        return self.deployment.keep(preset.encode(), ".ini")
 
 
 @dataclass(frozen=True)
@@ -40,6 +67,9 @@ class Preparation:
     force: bool
 
     def prepare(self) -> Plan:
+        return self.check().fetch(self.context.reporter)
+
+    def check(self) -> "CheckedRouter":
         setup, deployment, reporter = self.setup, self.context.deployment, self.context.reporter
         placed = [self._place(loaded, record=True) for loaded in self.profiles]
         if setup.endpoint.gateway:
@@ -50,20 +80,9 @@ class Preparation:
         for each, site in zip(placed, self._sites(placed, server), strict=True):
             with naming(each.name):
                 context = self.context.reporting_to(Prefixed(each.name, reporter))
-                checked.append(check(context, each.name, each.fitted, each.located, site, host))
+                checked.append(check(context, each.name, each.choice, each.located, site, host))
         count = self._sketch(checked, lambda text: Path()).models_max
-        parts = []
-        for model in checked:
-            with naming(model.name):
-                parts.append(model.fetch(reporter))
-        plan = make_router(
-            parts, checked[0].dialect, count, lambda text: deployment.keep(text.encode(), ".ini")
-        )
-        models = [
-            model.model_copy(update={"growth_mib": each.growth_mib})
-            for model, each in zip(plan.models, placed, strict=True)
-        ]
-        return plan.model_copy(update={"models": tuple(models)})
+        return CheckedRouter(checked, count, deployment)
 
     def dry_run(self) -> tuple[Plan, str]:
         """The plan and its preset, with nothing fetched but the weights' headers."""
@@ -71,7 +90,7 @@ class Preparation:
         placed = [self._place(loaded, record=False) for loaded in self.profiles]
         server = finder.preview(self.setup.runtime, self.context.reporter)
         models = [
-            CheckedProfile(each.name, each.fitted, each.located, site, dialect.ANY)
+            CheckedProfile(each.name, each.choice, each.located, site, dialect.ANY)
             for each, site in zip(placed, self._sites(placed, server), strict=True)
         ]
         runtime = self.context.deployment.runtime(server.runtime)
@@ -102,14 +121,15 @@ class Preparation:
             located = store.locate(
                 profile.sources(), reporter, optional=loaded.optional, record=record
             )
-            fitted = self._memory.fit(profile, located, device, reporter, force=self.force)
-        growth = self._memory.growth_mib(fitted.profile, located, device)
-        return _Placed(loaded.name, located, device, fitted, growth)
+            share = rules.GROWTH_IN_ROUTER / len(self.profiles)
+            here = (device, finder.host, self.context.deployment, reporter)
+            choice = memory.fit(loaded, located, *here, force=self.force, share=share)
+        return _Placed(loaded.name, located, device, choice)
 
     def _sites(self, placed: Sequence[_Placed], server: Server) -> list[Site]:
         weights = [item.weight for each in placed for item in each.located]
         site = self.setup.site(self.context, server, weights)
-        if any(cors.chosen_by(each.fitted.profile) for each in placed):  # for the whole router
+        if any(cors.chosen_by(each.choice.profile) for each in placed):  # for the whole router
             site = replace(site, limit_origins=False)
         return [
             replace(site, device=each.device, folder=f"/router/{number}")
