@@ -70,7 +70,7 @@ def machine(*cards, ram=64_000, shared=False):
 
 def assessed(spec, host):
     profile = loaded(spec).profile
-    models = memory.read_models(store.locate(profile.sources(), SILENT))
+    models = ModelSet.from_headers(store.headers(store.locate(profile.sources(), SILENT)))
     return assess(profile, models, memory.capacity(Device(count=len(host.gpus)), host))
 
 
@@ -90,6 +90,8 @@ def deployment(fitted=None, *, device=None, running=True, usage=None):
     plan = fitted and SimpleNamespace(
         footprint=fitted.footprint, device=device or Device(count=1), weights=()
     )
+    if plan:
+        plan.parts = [plan]
     return SimpleNamespace(
         read=lambda: SimpleNamespace(serving=plan and SimpleNamespace(plan=plan)),
         is_running=lambda plan: running,
@@ -98,8 +100,9 @@ def deployment(fitted=None, *, device=None, running=True, usage=None):
 
 
 def fit(spec, host, old=None, said=SILENT, **options):
-    profile = loaded(spec).profile
-    located = store.locate(profile.sources(), SILENT)
+    """As a profile is taken with `auto: false`. test_auto.py has what the planner adds."""
+    profile = loaded(f"{spec} auto=false")
+    located = store.locate(profile.profile.sources(), SILENT)
     device = Device(count=len(host.gpus))
     return memory.fit(profile, located, device, host, old or deployment(), said, **options)
 

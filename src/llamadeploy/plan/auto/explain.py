@@ -129,6 +129,8 @@ def _reason(choice: Choice, key: str) -> str:
         return "the model's header says so" if key in choice.values else default
     if not request.is_unset(key) and _placed_as_set(choice, key):
         return "the profile's own value" if request.is_wish(key) else "set by the profile"
+    if key == "threads":
+        return "one for each physical core" + ", less any efficiency cores" * (key in choice.values)
     if not request.profile.auto and key != "experts":
         return "left to llama.cpp, as auto is false"
     if not choice.assessment or (choice.profile.generates and _fits_itself(choice)):
@@ -144,16 +146,15 @@ def _fits_itself(choice: Choice) -> bool:
     return "fit_context" in choice.values or bool(choice.request.profile.fit_context)
 
 
+_ALL_FIT = "they all fit"
 _ONE_BATCH = "an input must fit in one batch"
 _PINNED = "the GPU copies weights from pinned RAM faster than from a mapped file"
-_CORES = "one for each physical core, less any efficiency cores"
 _UNESTIMATED = {
     "fit_context": "llama.cpp fits the context, and may not go below this",
     "context": _ONE_BATCH,
     "batch": _ONE_BATCH,
     "ubatch": "long inputs are read in fewer batches",
     "load_mode": _PINNED,
-    "threads": _CORES,
 }
 
 
@@ -184,18 +185,17 @@ def _chosen(choice: Choice, arguments: Arguments, key: str) -> str:
         "batch": "as large as ubatch",
         "cache_type_k": small,
         "cache_type_v": small,
-        "gpu_layers": "they all fit" if profile.gpu_layers == "all" else "no more fit",
+        "gpu_layers": _ALL_FIT if profile.gpu_layers == "all" else "no more fit",
         "load_mode": _PINNED,
-        "threads": _CORES,
         "cache_ram": "what the spare RAM allows",
         "context_checkpoints": "what the spare RAM allows",
         "draft": "the model has an MTP head, and fits on the GPU with it",
         "gpu_sampling": "faster, and no draft needs the CPU's sampler",
     }
     always = {
-        "experts": "those of the first layers stay in RAM, so that the rest fits"
+        "experts": "the fewest layers' experts in RAM that let the rest fit"
         if in_ram
-        else "they all fit",
+        else _ALL_FIT,
         "fit": "llama.cpp would keep 1 GiB free, and the sizes are chosen already",
     }
     exact = "exact, and the fastest"

@@ -3,6 +3,7 @@
 import shlex
 from contextlib import suppress
 
+from llamadeploy import causes
 from llamadeploy.deploy import device as devices
 from llamadeploy.deploy.local.deployment import Context, LocalDeployment
 from llamadeploy.deploy.local.prepare import memory, network, preflight
@@ -124,8 +125,8 @@ def assume_plan(
         for role, source in loaded.profile.sources().items()
         if not (role == loaded.optional and store.known_gone(role, source))
     ]
+    choice = _choose(context, loaded, setup, look_around=look_around, refuse=bool(server))
     server = server or setup.finder.assume(setup.runtime, look_around=look_around)
-    choice = _choose(context, loaded, setup, look_around=look_around)
     site = setup.site(context, server, weights)
     sketch = make_plan(loaded.name, choice.profile, weights, site, dialect.ANY)
     runtime = deployment.runtime(server.runtime)
@@ -133,13 +134,18 @@ def assume_plan(
     return make_plan(loaded.name, choice.profile_for(flags), weights, site, flags)
 
 
-def _choose(context: Context, loaded: Loaded, setup: Setup, *, look_around: bool) -> Choice:
-    """Choose as `up` would, if the machine and the model's header can be seen."""
+def _choose(
+    context: Context, loaded: Loaded, setup: Setup, *, look_around: bool, refuse: bool
+) -> Choice:
+    """Choose as `up` would, if the machine and the model's header can be seen.
+
+    With `refuse`, a model that `up` could never serve is an error.
+    """
     deployment, reporter = context.deployment, context.reporter
     profile, device, host = loaded.profile, setup.device, setup.finder.host
     places_experts = profile.experts == "auto" and device.is_gpu
     why = "The card's size is not known."
-    if look_around and (profile.auto or places_experts):
+    if look_around and (profile.auto or places_experts or refuse):
         try:
             sources = profile.sources()
             located = store.locate(
@@ -147,8 +153,10 @@ def _choose(context: Context, loaded: Loaded, setup: Setup, *, look_around: bool
             )
             return memory.fit(loaded, located, device, host, deployment, reporter, force=True)
         except Failure as failure:
+            if refuse and failure.cause in causes.NEEDS_A_PERSON:
+                raise
             why = failure.message
-            if not places_experts:
+            if profile.auto and not places_experts:
                 reporter.warn(f"{why} So the settings are not fitted to the model.")
     if places_experts:
         reporter.warn(
