@@ -31,6 +31,8 @@ gpu_layers: all
 load_mode: dio
 threads: 1
 threads_batch: 2
+shared_context: true
+gpu_sampling: true
 save_slots: true
 jinja: false
 pooling: cls

@@ -108,7 +108,7 @@ def _value(choice: Choice, key: str) -> JsonValue:
         "shared_context": arguments.streams < arguments.slots,
         "gpu_layers": "all" if arguments.gpu_layers in (None, ALL) else arguments.gpu_layers,
         "experts": own if choice.request.in_arguments(key) else own or "gpu",
-        "threads": arguments.threads or own,
+        "threads": None if choice.request.in_arguments(key) else own,
         "draft": own,
     }
     value: JsonValue = derived[key] if key in derived else getattr(arguments, key)

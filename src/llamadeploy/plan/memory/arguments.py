@@ -65,7 +65,6 @@ class Arguments:
     draft_cache_type_k: str = "f16"
     draft_cache_type_v: str = "f16"
     gpu_sampling: bool = False
-    threads: int | None = None
     rpc: str = ""
 
     @property
@@ -151,7 +150,6 @@ _VALUES: dict[str, tuple[str, Callable[[str], Any]]] = {
     "-ngld --spec-draft-ngl --gpu-layers-draft --n-gpu-layers-draft": ("draft_gpu_layers", _layers),
     "-ctkd --spec-draft-type-k --cache-type-k-draft": ("draft_cache_type_k", _cache_type),
     "-ctvd --spec-draft-type-v --cache-type-v-draft": ("draft_cache_type_v", _cache_type),
-    "-t --threads": ("threads", int),
     "--rpc": ("rpc", str),
 }
 _SWITCHES: dict[str, tuple[str, object]] = {
@@ -174,14 +172,15 @@ _BY_FLAG = {flag: entry for flags, entry in _VALUES.items() for flag in flags.sp
 _BY_SWITCH = {flag: entry for flags, entry in _SWITCHES.items() for flag in flags.split()}
 # Variables that are not named after their flag.
 _VARIABLES = {"--n-parallel": "--parallel", "--batch": "--batch-size", "--ubatch": "--ubatch-size"}
+# Flags that the estimate does not read, and that the planner must not override.
+_UNREAD = {"-t": "threads", "--threads": "threads", "--kv-unified-per-slot": "context"}
 
 
 def set_by_arguments(profile: Profile) -> set[str]:
-    """The fields of Arguments that a profile's `extra_args` or variables set."""
-    flags = {arg.replace("_", "-") for arg in (*_variables(profile), *profile.extra_args)}
-    fields = {field for flag, (field, _) in (_BY_FLAG | _BY_SWITCH).items() if flag in flags}
-    per_slot = "--kv-unified-per-slot" in flags or "LLAMA_ARG_KV_UNIFIED_PER_SLOT" in profile.env
-    return fields | {"context"} if per_slot else fields
+    """What a profile's `extra_args` or variables set: fields of Arguments, and `threads`."""
+    flags = {*map(_flag_of, profile.env), *(arg.replace("_", "-") for arg in profile.extra_args)}
+    fields = {flag: field for flag, (field, _) in (_BY_FLAG | _BY_SWITCH).items()} | _UNREAD
+    return {field for flag, field in fields.items() if flag in flags}
 
 
 def read_arguments(profile: Profile) -> Arguments:
@@ -196,10 +195,14 @@ def read_arguments(profile: Profile) -> Arguments:
     return replace(found, ubatch=max(min(found.ubatch or found.batch, found.batch), 1))
 
 
+def _flag_of(variable: str) -> str:
+    flag = variable.replace("LLAMA_ARG_", "--").lower().replace("_", "-")
+    return _VARIABLES.get(flag, flag)
+
+
 def _variables(profile: Profile) -> Iterator[str]:
     for name, value in profile.env.items():
-        flag = name.replace("LLAMA_ARG_", "--").lower().replace("_", "-")
-        flag = _VARIABLES.get(flag, flag)
+        flag = _flag_of(name)
         if flag in _BY_FLAG:
             yield from (flag, value)
         elif flag in _BY_SWITCH:
