@@ -11,7 +11,7 @@ from pathlib import Path
 
 from rig import CACHE
 
-from benchmarks.rows import downloads, fresh, gateway, generation, gpu, startup
+from benchmarks.rows import downloads, fresh, gateway, generation, gpu, startup, untuned
 from benchmarks.stage import Stage, say
 from benchmarks.table import HEAD, machine, write
 from llamadeploy.host.detect import detect
@@ -28,7 +28,11 @@ CPU_ROWS = {
     "latency": gateway.latency,
 }
 GPU_ROWS = {
-    "placement": gpu.placement,
+    "moe": untuned.moe,
+    "dense": untuned.dense,
+    "held-out": untuned.held_out,
+    "first-up": untuned.first_up,
+    "step-down": untuned.step_down,
     "arch": gpu.first_answer,
     "estimate": gpu.estimate,
     "full-card": gpu.full_card,
@@ -52,7 +56,7 @@ def parse():
     add(
         "--no-gpu", action="store_true", help="Rehearse the GPU's rows on the CPU, with toy models."
     )
-    add("--scratch", type=file, metavar="DIR", help="For the GPU's models, of up to 12 GB.")
+    add("--scratch", type=file, metavar="DIR", help="For the GPU's models, of up to 28 GB.")
     options = parser.parse_args()
     options.rows = options.rows or list(GPU_ROWS if options.cuda_bin else CPU_ROWS)
     if unknown := set(options.rows) - ROWS.keys():

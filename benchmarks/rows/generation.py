@@ -4,7 +4,7 @@ from rig import llama
 from rig.cli import free_port
 
 from benchmarks.peers import Ollama
-from benchmarks.stage import bare_command, on_cpu, say, smollm
+from benchmarks.stage import bare_command, on_cpu, smollm
 from benchmarks.table import by_turns, ratio_row
 
 _METHOD = "SmolLM2-135M Q8_0, streamed and timed at the client."
@@ -25,10 +25,7 @@ def against_bare(stage):
 def against_peers(stage):
     cli, conda = stage.cli("ours"), stage.cli("conda")
     profile = cli.profile("smollm", model=smollm(), context=4096)
-    budget = ["--budget", "20s" if stage.quick else "150s", "--prompt-tokens", 64]
-    tuned = cli.json("tune", profile, *budget, "--goal", "generation", *on_cpu()[:-2])
-    say(tuned["message"])
-    ours = cli.json("up", tuned["profile"] or profile, *on_cpu())["url"]
+    ours = cli.json("up", profile, *on_cpu())["url"]
     theirs = conda.json("up", profile, *on_cpu(llama.b9222()))["url"]
     ollama = Ollama(stage)
     found = by_turns(
@@ -37,11 +34,7 @@ def against_peers(stage):
         conda=stage.speedometer(theirs),
         ollama=stage.speedometer(ollama.url, ollama.add("smollm", smollm(), num_ctx=4096)),
     )
-    kept = f"kept {tuned['changes']}" if tuned["profile"] else f"kept nothing ({tuned['verdict']})"
-    method = (
-        f"{_METHOD} Ours is the tests' build, made by the script and options of "
-        f"`build --native`; `tune` {kept}."
-    )
-    measure = "CPU generation after `build --native` and `tune`"
+    method = f"{_METHOD} Ours is the tests' build, made as `build --native` makes one."
+    measure = "CPU generation after `build --native`"
     for key, peer, goal in (("ollama", ollama.name, 1.1), ("conda", "conda-forge's b9222", 2)):
         yield ratio_row(measure, found["ours"], peer, found[key], "tok/s", method, at_least=goal)

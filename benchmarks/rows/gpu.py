@@ -4,13 +4,14 @@ import os
 import time
 from contextlib import nullcontext
 from functools import partial
+from pathlib import Path
 
 from rig import llama, shapes
 from rig.cli import free_port, identity
 
 from benchmarks import card
 from benchmarks.stage import stop
-from benchmarks.table import Row, by_turns, ratio_row, shown
+from benchmarks.table import Row, by_turns, shown
 from llamadeploy.report import human_size
 from llamadeploy.server import samples
 from llamadeploy.server.client import Client
@@ -49,16 +50,26 @@ class Site:
     def model(self, kind):
         """Its file, and words for the table."""
         name, layers = _MODELS[kind]
-        if not self.real:
-            name, layers = "toy", 1
-            shapes.SHAPES[name] = partial(shapes.dense, "llama", 512, 512, 4, 2, 2048, 4096)
-        path = shapes.write(self._stage.folder / f"{kind}.gguf", name, layers=layers, filled=True)
+        path = self._write(self._stage.folder / f"{kind}.gguf", name, layers)
         size = human_size(path.stat().st_size)
         return path, f"Random weights in {name}'s shapes, {layers} layers, {size}."
 
+    def whole(self, name):
+        """A model with all of its layers. One that --scratch holds is not written again."""
+        paths = [
+            folder / f"{name}.gguf" for folder in (self._stage.folder.parent, self._stage.folder)
+        ]
+        return next(filter(Path.exists, paths), None) or self._write(paths[-1], name, None)
+
+    def _write(self, path, name, layers):
+        if not self.real:
+            name, layers = "toy", 1
+            shapes.SHAPES[name] = partial(shapes.dense, "llama", 512, 512, 4, 2, 2048, 4096)
+        return shapes.write(path, name, layers=layers, filled=True)
+
     def profile(self, cli, name, model, context, **keys):
         sizes = {"context": context} if self.real else {"context": context // 32, "threads": 1}
-        fixed = {"probes": [shapes.PROBE], "gpu_layers": "all", "parallel": 1}
+        fixed = {"probes": [shapes.PROBE], "gpu_layers": "all", "parallel": 1, "auto": False}
         return cli.profile(name, model=model, **sizes, **fixed, **keys)
 
     def up(self, cli, profile):
@@ -67,18 +78,6 @@ class Site:
 
     def free_mib(self):
         return card.free_mib() if self.real else 0
-
-
-def placement(stage):
-    site, meters = Site(stage), {}
-    model, words = site.model("MoE")
-    for experts, keys in (("cpu", {"fit": False, "load_mode": "none"}), ("auto", {})):
-        cli = stage.cli(experts)
-        up = site.up(cli, site.profile(cli, experts, model, 16384, experts=experts, **keys))
-        meters[experts] = stage.speedometer(up["url"])
-    found = by_turns(stage.rounds(7), **meters)
-    measure, peer = "MoE generation with `experts: auto`", "`experts: cpu`"
-    yield ratio_row(measure, found["auto"], peer, found["cpu"], "tok/s", words, at_least=3)
 
 
 def first_answer(stage):
