@@ -50,6 +50,20 @@ MAY_COME_OF_LOAD = ONLY_SLOW | {SERVER_HUNG}
 # Worse for a client than no answer.
 WRONG_ANSWERS = frozenset({GIBBERISH_OUTPUT, "wrong-answer"})
 WORSE_THAN_NO_SERVER = WRONG_ANSWERS | {"server-open"}
+UNFIT_FOR_AGENTS = frozenset(
+    {
+        "api-broken",
+        "cache-not-reused",
+        "model-too-weak",
+        "schema-ignored",
+        "system-message-lost",
+        "template-lacks-tools",
+        "tool-call-unparsed",
+        "tool-result-lost",
+    }
+)
+# A probe has worked these out, and knows better than the words in its evidence.
+VERDICTS = WRONG_ANSWERS | UNFIT_FOR_AGENTS | {"batch-overflow"}
 # A router's model with one of these would still answer the clients that name it.
 UNFIT_MODEL = WRONG_ANSWERS | {CPU_FALLBACK}
 # With --host, these leave unknown how the host is doing.
@@ -78,6 +92,7 @@ ENDS_EVERY_TRIAL = frozenset({"server-stuck", DOCKER_NOT_RUNNING, DISK_FULL})
 NEEDS_A_PERSON = frozenset(
     {
         "arch-mismatch",
+        "batch-overflow",
         "certificate-invalid",
         DOCKER_PERMISSION,
         "file-changed",

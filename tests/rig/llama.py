@@ -13,12 +13,16 @@ from huggingface_hub import snapshot_download
 from llamadeploy.image import conda
 from llamadeploy.report import SILENT
 from llamadeploy.settings import DEFAULT_LLAMA_REF
+from llamadeploy.weights import smollm_convert
 from rig import ROOT, cached, run
 
 SOURCE_REF = DEFAULT_LLAMA_REF  # a test holds source() to that
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct", "12fd25f77366fa6b3b4b768ec3050bf629380bac"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct", "main"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2", "main"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2", "main"
+TOOL_CALLER = "HuggingFaceTB/SmolLM2-1.7B-Instruct", "main"
+_WANTED = ["*.json", "*.txt", "model.safetensors"]
 
 
 @cached("source-package", "Downloading llama.cpp's source")
@@ -65,7 +69,7 @@ def b9222():
     return _b9222() / "env" / "bin" / "llama-server"
 
 
-@cached("models", "Installing torch, and downloading and converting four small models")
+@cached("models-2", "Installing torch, and downloading and converting five small models")
 def models(folder):
     """Converted by upstream's converter, which needs torch, in an environment of its own."""
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
@@ -78,14 +82,30 @@ def models(folder):
             ("smolvlm", SMOLVLM, []),
             ("mmproj-smolvlm", SMOLVLM, ["--mmproj"]),
             ("minilm", MINILM, []),
+            ("reranker", RERANKER, []),
         ]:
-            wanted = ["*.json", "*.txt", "model.safetensors"]
-            files = snapshot_download(repo, revision=revision, allow_patterns=wanted)
+            files = snapshot_download(repo, revision=revision, allow_patterns=_WANTED)
             output = ["--outtype", "q8_0", "--outfile", folder / f"{name}.gguf"]
             run(python, source() / "convert_hf_to_gguf.py", files, *output, *options)
     scramble(folder / "smollm.gguf", folder / "scrambled.gguf")
     for model in folder.iterdir():
         model.chmod(0o644)
+
+
+@cached("tool-caller", "Downloading and converting a 1.7B model")
+def _tool_caller(folder):
+    repo, revision = TOOL_CALLER
+    files = snapshot_download(repo, revision=revision, allow_patterns=_WANTED)
+    smollm_convert.convert(Path(files), folder / "smollm-1.7b.gguf")
+
+
+def tool_caller():
+    """A model that calls tools, given Qwen2.5's template. It is for slow tests."""
+    return _tool_caller() / "smollm-1.7b.gguf"
+
+
+def template(name):
+    return source() / "models" / "templates" / f"{name}.jinja"
 
 
 def scramble(model, output):

@@ -34,7 +34,7 @@ def test_a_profile_replaces_the_probes(cli, models, native):
 
 def test_an_embedding_model_is_proven_by_meaning(cli, models, native):
     up = cli.json("up", models.minilm, "--set", "embeddings=true", *native)
-    assert up["proof"]["tok_s"] is None and len(up["proof"]["answers"]) == 2
+    assert up["proof"]["tok_s"] is None and len(up["proof"]["answers"]) == 3
     swapped = "probes=[{kind: embedding, prompt: a cat, expect: tax law, unlike: a kitten}]"
     report = cli.fails("up", models.minilm, "--set", "embeddings=true", "--set", swapped)
     assert report["cause"] == "wrong-answer"

@@ -3,13 +3,23 @@
 import json
 import shlex
 from datetime import timedelta
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from llamadeploy.cli import output
 
 if TYPE_CHECKING:
     from llamadeploy.deploy.results import Preview, ServedModel, Status
     from llamadeploy.plan.plan import RoutedModel
+
+_QUESTION = "What is the capital of France?"
+_CHAT = "chat/completions", {"messages": [{"role": "user", "content": _QUESTION}]}
+# A request to try, by what was proven.
+_REQUESTS: dict[str, tuple[str, dict[str, Any]]] = {
+    **dict.fromkeys(("chat", "vision", "tools"), _CHAT),
+    "completion": ("completions", {"prompt": "The capital of France is", "max_tokens": 16}),
+    "embeddings": ("embeddings", {"input": "Hello"}),
+    "rerank": ("rerank", {"query": _QUESTION, "documents": ["Bread rises.", "It is Paris."]}),
+}
 
 
 def show_preview(preview: "Preview", as_json: bool, **more: object) -> None:
@@ -24,12 +34,12 @@ def show_preview(preview: "Preview", as_json: bool, **more: object) -> None:
 def show_proven(found: "Status", as_json: bool, model: "RoutedModel | None" = None) -> None:
     """Show a status, and a request to try."""
     show_status(found, as_json)
-    if as_json:
+    if as_json or not (request := _request_for(found, model)):
         return
     output.result("")
     if tunnel := found.tunnel():
         output.result(f"{tunnel[0]} &")
-    output.result(_curl_line(found, tunnel[1] if tunnel else f"{found.url}", model))
+    output.result(_curl_line(found, tunnel[1] if tunnel else f"{found.url}", *request))
 
 
 def show_status(found: "Status", as_json: bool) -> None:
@@ -67,7 +77,8 @@ def show_status(found: "Status", as_json: bool) -> None:
         "Uptime": None if found.uptime_s is None else str(timedelta(seconds=found.uptime_s)),
         "Requests": _requests(found),
         "Memory": _memory(found),
-        "Proven": not proof.fault and f"{output.when(proof.at)}, {answers}{speed}",
+        "Proven": not (proof.fault or found.unproven)
+        and f"{output.when(proof.at)}, {answers}{speed}",
         "Failed": proof.fault
         and f"its proof at {output.when(proof.fault.at)} [{proof.fault.cause}]",
         "API key": found.key_file and f"in {found.key_file}",
@@ -106,16 +117,18 @@ def _memory(found: "Status") -> str | None:
     return f"{memory.ram_mib} MiB of RAM{on_gpu}"
 
 
-def _curl_line(found: "Status", url: str, model: "RoutedModel | None") -> str:
-    """A request for the server; on a router, for `model` or else the first."""
-    name = model.name if model else next(iter(found.models), None)
-    embeddings = model.expectations.embeddings if model else found.embeddings
-    chat = {"messages": [{"role": "user", "content": "What is the capital of France?"}]}
-    path, body = ("embeddings", {"input": "Hello"}) if embeddings else ("chat/completions", chat)
-    named = {"model": name} if name else {}
+def _request_for(found: "Status", wanted: "RoutedModel | None") -> tuple[str, object] | None:
+    """A path and a body that the model is proven to answer; on a router, `wanted` or the first."""
+    model = next(each for each in found.served if not wanted or each.name == wanted.name)
+    path, body = next((_REQUESTS[c] for c in model.capabilities if c in _REQUESTS), ("", {}))
+    named = {"model": model.name} if found.models else {}
+    return (path, named | body) if path else None
+
+
+def _curl_line(found: "Status", url: str, path: str, body: object) -> str:
     words = ["curl", shlex.quote(f"{url}/v1/{path}"), "-H 'Content-Type: application/json'"]
     if found.ca_file:
         words.append(f"--cacert {shlex.quote(str(found.ca_file))}")
     if found.key_file:
         words.append(f'-H "Authorization: Bearer $(head -n1 {shlex.quote(str(found.key_file))})"')
-    return " ".join([*words, "-d", shlex.quote(json.dumps({**named, **body}))])
+    return " ".join([*words, "-d", shlex.quote(json.dumps(body))])

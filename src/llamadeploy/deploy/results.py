@@ -1,6 +1,6 @@
 """What the lifecycle returns: the status of a deployment, or the preview of a change to it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from pathlib import Path
@@ -22,6 +22,8 @@ Phase = Literal[
 ]
 Row = tuple[str, str]  # a label and its text
 
+_AGENTS_CONTEXT = 64_000
+
 
 class ServedModel(Frozen):
     """One model, as a client needs to know it."""
@@ -30,6 +32,7 @@ class ServedModel(Frozen):
     aliases: tuple[str, ...] = ()
     context: int | None = None  # of one slot
     capabilities: tuple[Capability, ...] = ()  # what its last proof showed
+    unproven: bool = False  # its profile has `probes: []`, so it was asked nothing
 
 
 class Status(Frozen):
@@ -45,6 +48,7 @@ class Status(Frozen):
     model: str | None = None  # its name in the API; on a router, the first model's
     context: int | None = None  # of one slot; on a router, the smallest
     capabilities: tuple[Capability, ...] = ()  # what was proven; on a router, of any model
+    unproven: bool = False  # no model was asked anything, as with `probes: []`
     served: tuple[ServedModel, ...] = ()  # the same for each model
     device: str | None = None  # cpu or cuda
     gpus: tuple[str, ...] = ()
@@ -109,6 +113,7 @@ def status_fields(
             "model": served[0].name,
             "context": min((model.context for model in served if model.context), default=None),
             "capabilities": tuple(dict.fromkeys(c for model in served for c in model.capabilities)),
+            "unproven": all(model.unproven for model in served),
             "served": served,
             "phase": "stopped",
             "profile": plan.profile,
@@ -126,6 +131,8 @@ def status_fields(
             "previous": state.previous.plan.profile if state.previous else None,
         }
     fields |= live
+    if state.serving:
+        fields["warnings"] = (*live.get("warnings", ()), *_warnings(state.serving.plan, served))
     if state.serving and (fault := state.serving.latest_proof.fault) and not live.get("problem"):
         again = f"`{deployment.command('verify')}` tries again, and `up` starts it afresh."
         fields["problem"] = f"Its last proof failed. {fault.message} {again}"
@@ -151,9 +158,21 @@ def served_models(plan: Plan, proof: Proof, contexts: Mapping[str, int]) -> tupl
                 aliases=tuple(aliases),
                 context=contexts.get(name, own.context),
                 capabilities=() if own.fault else _capabilities(part, own),
+                unproven=part.expectations.probes == (),
             )
         )
     return tuple(served)
+
+
+def _warnings(plan: Plan, served: Sequence[ServedModel]) -> Iterator[str]:
+    for model, part in zip(served, plan.parts, strict=True):
+        if model.unproven:
+            yield f"{model.name} is unproven: with `probes: []`, nothing checks its answers."
+        if part.expectations.use == "agent" and model.context and model.context < _AGENTS_CONTEXT:
+            yield (
+                f"A slot of {model.name} holds {model.context} tokens, and coding agents want 64k: "
+                "their instructions alone take up to 20k. Raise `context`, or lower `parallel`."
+            )
 
 
 def _capabilities(plan: Plan, proof: Proof) -> tuple[Capability, ...]:

@@ -32,7 +32,15 @@ speed-collapse: The server runs at under a quarter of its proven speed.
 state-damaged: A stored file of the deployment, such as its state or its keys, can't be used.
 state-too-new: A newer llamadeploy wrote the saved state.
 too-slow: The server is slower than the profile's `min_tok_s`.
-wrong-answer: The model failed one of the profile's probes.
+wrong-answer: The model failed one of the profile's probes, or embeds or ranks texts wrongly.
+template-lacks-tools: The chat template does not show tools to the model.
+tool-result-lost: The chat template refuses or drops a tool's result.
+system-message-lost: The chat template or an API refuses or drops a system message that is not the first message.
+tool-call-unparsed: A tool call came back as text or malformed, so the template or llama.cpp's parser does not suit the model.
+model-too-weak: The template passes tools on, and the model does not call one, gives a wrong argument or ignores the result.
+schema-ignored: An answer did not keep to its JSON schema.
+cache-not-reused: An agent's second turn was read from the start, and not from the prompt cache.
+api-broken: The server lacks one of the APIs that agents use, or streams it in a form that clients can't read.
 consent-needed: Provisioning or uninstalling had changes to make, and neither --yes nor an answer allowed them.
 docker-config: Docker's daemon.json is not valid, so nothing can be merged into it.
 package-conflict: Installing Docker would remove packages that may be in use.

@@ -19,6 +19,7 @@ from llamadeploy.server.probes import (
     Probe,
     chat_body,
 )
+from llamadeploy.server.retrieval_probes import RERANK_PROBES
 from llamadeploy.support import paths, templating
 from llamadeploy.support.files import short_hash
 
@@ -169,10 +170,16 @@ def _config(values: ManifestValues, question: _Question) -> dict[str, str]:
 def _question(plan: Plan) -> _Question:
     """The start-up probe's question. That has only curl and grep to judge the reply with."""
     own = plan.expectations.probes
+    if own == ():  # this asks the model nothing, and is answered once it has loaded
+        return _Question("/detokenize", {"tokens": []}, '"content":"')
+    if plan.expectations.use == "rerank":
+        ranked = next(each for each in (*(own or ()), *RERANK_PROBES) if each.kind == "rerank")
+        asked = {"query": ranked.prompt, "documents": [ranked.unlike, ranked.expect]}
+        return _Question("/v1/rerank", asked, '"results":[{"index":1')
     if plan.expectations.embeddings:
         path = "/v1/embeddings" if plan.expectations.pooled else "/embeddings"
         return _Question(path, {"input": "Hello"}, '"embedding":[')
-    usable = [probe for probe in own or [_STANDARD] if not (probe.image or probe.unlike)]
+    usable = [p for p in own or [_STANDARD] if not (p.image or p.unlike or p.tools)]
     probe = next(iter(usable), _STANDARD)
     answer = json.dumps(probe.expect, ensure_ascii=False)[1:-1] if usable else '"content":"'
     if probe.kind == "completion":  # the whole reply would repeat the prompt

@@ -15,6 +15,8 @@ from llamadeploy.profile.schema import Profile
 from llamadeploy.support.files import short_hash
 from llamadeploy.weights.weight import Weight
 
+_USUAL_UBATCH = 512
+
 
 @dataclass(frozen=True)
 class Site:
@@ -67,18 +69,25 @@ def make_plan(
         files=tuple(mount for group in mounts.values() for mount in group),
         user=site.user if in_container else None,
         memlock=wants_mlock(profile),
-        expectations=Expectations(
-            probes=profile.probes,
-            embeddings=not profile.generates,
-            pooled=profile.pooling != "none",
-            min_tok_s=profile.min_tok_s,
-            partial_offload=isinstance(profile.gpu_layers, int),
-        ),
+        expectations=_expectations(profile, site.device),
     )
 
 
 def wants_mlock(profile: Profile) -> bool:
     return "mlock" in (profile.load_mode or "") or "--mlock" in profile.extra_args
+
+
+def _expectations(profile: Profile, device: Device) -> Expectations:
+    tries_batch = profile.auto and profile.generates and device.is_gpu and profile.probes != ()
+    return Expectations(
+        probes=profile.probes,
+        use=profile.purpose,
+        embeddings=not profile.generates,
+        pooled=profile.pooling != "none",
+        min_tok_s=profile.min_tok_s,
+        partial_offload=isinstance(profile.gpu_layers, int),
+        ubatch=profile.ubatch if tries_batch and (profile.ubatch or 0) > _USUAL_UBATCH else None,
+    )
 
 
 def _adapted(profile: Profile, weights: Sequence[Weight], site: Site, dialect: Dialect) -> Profile:

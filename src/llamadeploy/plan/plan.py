@@ -3,10 +3,11 @@
 import ipaddress
 import re
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue
 
+from llamadeploy.profile.values import Use
 from llamadeploy.server.probes import Probe
 from llamadeploy.server.router import value_in
 from llamadeploy.settings import LOOPBACK
@@ -126,10 +127,12 @@ class Mount(Frozen):
 
 class Expectations(Frozen):
     probes: tuple[Probe, ...] | None = None  # None: the standard ones
-    embeddings: bool = False
+    use: Use = "chat"  # also in an earlier version's plan that embeds, whose batch may be too small
+    embeddings: bool = False  # or reranks: it generates nothing
     pooled: bool = True  # else an embedding is a vector for each token
     min_tok_s: float | None = None
     partial_offload: bool = False  # the profile itself keeps layers on the CPU
+    ubatch: int | None = None  # a large one, which a start must show that the GPU has room for
 
 
 class Footprint(Frozen):
@@ -185,7 +188,8 @@ class Plan(Frozen):
         # Natively the flags name these already, and earlier versions did not list them.
         native = self.server.runtime == "native"
         named = {n for n, mount in enumerate(self.files) if native and mount.is_users}
-        text = self.model_dump_json(
+        models = tuple(map(_once_started, self.models))
+        text = _once_started(self.model_copy(update={"models": models})).model_dump_json(
             exclude_defaults=True,
             exclude={
                 "lane": True,
@@ -277,6 +281,15 @@ class Plan(Frozen):
 
     def at(self, endpoint: Endpoint) -> "Plan":
         return self.model_copy(update={"endpoint": endpoint, "lane": None})
+
+
+_Served = TypeVar("_Served", Plan, RoutedModel)
+
+
+def _once_started(served: _Served) -> _Served:
+    """Without what only its start must show, which makes no other server of it."""
+    expectations = served.expectations.model_copy(update={"ubatch": None})
+    return served.model_copy(update={"expectations": expectations})
 
 
 def _url(scheme: str, bind: str, port: int) -> str:

@@ -90,7 +90,7 @@ def load(spec: str, overrides: Sequence[str] = (), user_dirs: Sequence[Path] = (
         raise userfile.explain(error, Profile, merged, _CAUSE, hint) from error
     return Loaded(
         name,
-        profile,
+        _keeping_thinking(profile, [*layers, *changes]),
         path,
         optional="draft" if _is_builtin(merged, ("draft", "model")) else None,
         warnings=(*warnings, *imported.warnings),
@@ -110,6 +110,19 @@ def _wishes(layers: Sequence[Document]) -> set[str]:
             listed = layer.values.get("adjustable")
             wishes |= set(map(str, listed)) if isinstance(listed, list) else set()
     return wishes
+
+
+def _keeping_thinking(profile: Profile, layers: Sequence[Document]) -> Profile:
+    """Built-ins drop earlier thinking to save context. An agent would lose its prompt cache."""
+    key, section = "preserve_thinking", "chat_template_kwargs"
+    kwargs = profile.chat_template_kwargs
+    declined = "--no-reasoning-preserve" in profile.extra_args
+    if profile.purpose != "agent" or kwargs.get(key) is not False or declined:
+        return profile
+    last = next(layer for layer in reversed(layers) if key in str(layer.values.get(section)))
+    if not catalog.is_builtin(Path(last.place(()))):
+        return profile
+    return profile.model_copy(update={section: kwargs | {key: True}})
 
 
 def _is_builtin(document: Document, key: userfile.Key) -> bool:

@@ -259,7 +259,7 @@ class Profile(_Section):
     """Further llama-server arguments, one list item each. Files to read count from this file."""
 
     probes: tuple[Probe, ...] | None = None
-    """Questions that replace the standard text and vision probes."""
+    """Questions that replace the standard ones. `[]` asks none, and leaves the model unproven."""
     min_tok_s: Annotated[float, Field(gt=0)] | None = None
     """Fail the proof below this many generated tokens a second."""
 

@@ -1,15 +1,19 @@
 """The part of llama-server's HTTP API that we use."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
 import httpx
+from httpx_sse import EventSource
 
 from llamadeploy.errors import Failure
 from llamadeploy.support import network
 
 _SEE_LOG = "See its log: `llamadeploy logs`, with --failed if it has been replaced."
+_JSON = {"Content-Type": "application/json"}
 
 
 class Refused(Failure):
@@ -81,11 +85,25 @@ class Client:
         return self._send(path, None, timeout)
 
     def post(self, path: str, body: dict[str, Any], timeout: float | None = None) -> Any:
-        given = {"model": self.model, "id_slot": self.slot}
-        where = {key: value for key, value in given.items() if value is not None}
         target = _with_query(path, autoload=self.autoload)
-        reply = self._send(target, json.dumps(where | body), timeout or self._timeout)
+        reply = self._send(target, self._addressed(body), timeout or self._timeout)
         return self._parsed(path, reply)
+
+    def stream(self, path: str, body: dict[str, Any]) -> Iterator[Any]:
+        """The events of a streamed answer, as they come. One that reports an error is raised."""
+        target, content = _with_query(path, autoload=self.autoload), self._addressed(body)
+        with (
+            self._naming_errors(path),
+            self.http.stream("POST", target, content=content, headers=_JSON) as reply,
+        ):
+            if not reply.is_success:
+                raise Refused(path, reply.status_code, reply.read().decode(errors="replace"))
+            for sent in EventSource(reply).iter_sse():
+                if sent.data and sent.data != "[DONE]":
+                    event = self._parsed(path, sent.data)
+                    if sent.event == "error" or "error" in event:
+                        raise Refused(path, 500, sent.data)
+                    yield event
 
     def requests_in_flight(self) -> int:
         try:
@@ -105,10 +123,22 @@ class Client:
             request.headers.update({b"Authorization": f"Bearer {self._key}".encode()})
         return request
 
+    def _addressed(self, body: dict[str, Any]) -> str:
+        given = {"model": self.model, "id_slot": self.slot}
+        return json.dumps({key: value for key, value in given.items() if value is not None} | body)
+
     def _send(self, path: str, body: str | None, timeout: float) -> str:
-        method, headers = ("POST", {"Content-Type": "application/json"}) if body else ("GET", {})
-        try:
+        method, headers = ("POST", _JSON) if body else ("GET", {})
+        with self._naming_errors(path):
             reply = self.http.request(method, path, content=body, headers=headers, timeout=timeout)
+        if not reply.is_success:
+            raise Refused(path, reply.status_code, reply.text)
+        return reply.text
+
+    @contextmanager
+    def _naming_errors(self, path: str) -> Iterator[None]:
+        try:
+            yield
         except httpx.TimeoutException as error:
             raise Failure(
                 "server-hung",
@@ -119,9 +149,6 @@ class Client:
             raise self._no_answer(path, "the API key holds a character that HTTP forbids") from None
         except (httpx.HTTPError, httpx.InvalidURL, OSError) as error:
             raise self._no_answer(path, error) from error
-        if not reply.is_success:
-            raise Refused(path, reply.status_code, reply.text)
-        return reply.text
 
     def _parsed(self, path: str, text: str) -> Any:
         try:

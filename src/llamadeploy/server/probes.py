@@ -1,6 +1,5 @@
 """Questions with known answers. A server is proven when it gets them right."""
 
-import math
 import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +7,7 @@ from itertools import cycle, islice
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, model_validator
 
 from llamadeploy import causes
 from llamadeploy.errors import Failure
@@ -31,26 +30,40 @@ _UNPARSED = re.compile("Failed to parse input|output that does not match the exp
 _CHECK_THE_MODEL = "Check the model file and the chat template, or try another quant or build."
 
 
+class Tool(BaseModel):
+    """A function that the model may call."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    name: str = Field(min_length=1)
+    description: str = ""
+    parameters: dict[str, JsonValue] = {"type": "object", "properties": {}}  # a JSON schema
+
+
 class Probe(BaseModel):
     """A question of the profile's own."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
 
-    kind: Literal["chat", "completion", "embedding"] = "chat"
+    kind: Literal["chat", "completion", "tool", "embedding", "rerank"] = "chat"
     """`completion` suits base models, which have no chat template."""
     prompt: str = Field(min_length=1)
     """What to send."""
     expect: str = Field(min_length=1)
-    """Text that the answer must hold, in any case. For `embedding`, a text close in meaning."""
+    """Text that the answer or call must hold, in any case. With `unlike`, the text that suits."""
     unlike: str | None = None
-    """For `embedding`: a text that must come out further from the prompt than `expect`."""
+    """For `embedding` and `rerank`: a text that must suit the prompt less well than `expect`."""
     image: Path | None = None
     """For `chat`: an image file to send with the prompt."""
+    tools: tuple[Tool, ...] = ()
+    """For `tool`: functions, each with a `name`, a `description` and a schema of `parameters`."""
 
     @model_validator(mode="after")
     def _fits_kind(self) -> "Probe":
-        if (self.kind == "embedding") != bool(self.unlike):
-            raise ValueError("needs `unlike` if its kind is embedding, and only then")
+        if (self.kind in ("embedding", "rerank")) != bool(self.unlike):
+            raise ValueError("needs `unlike` if its kind is embedding or rerank, and only then")
+        if (self.kind == "tool") != bool(self.tools):
+            raise ValueError("needs `tools` if its kind is tool, and only then")
         if self.image and self.kind != "chat":
             raise ValueError("can have an `image` only if its kind is chat")
         return self
@@ -63,22 +76,6 @@ class Answer(BaseModel, frozen=True):
     question: str
     answer: str
     proves: Capability | None = None
-
-
-EMBEDDING_PROBES = (
-    Probe(
-        kind="embedding",
-        prompt="The cat sleeps on the sofa.",
-        expect="A kitten is napping on the couch.",
-        unlike="Interest rates rose again in March.",
-    ),
-    Probe(
-        kind="embedding",
-        prompt="How do I bake bread?",
-        expect="A simple recipe for a loaf from the oven.",
-        unlike="The satellite reached its orbit.",
-    ),
-)
 
 
 def prove_text(client: Client, context: int) -> list[Answer]:
@@ -126,10 +123,11 @@ def prove_vision(client: Client) -> list[Answer]:
     return answers
 
 
-def prove_custom(client: Client, probe: Probe, *, pooled: bool = True) -> Answer:
-    if probe.kind == "embedding":
-        return _prove_embedding(client, probe, pooled)
+def prove_custom(client: Client, probe: Probe) -> Answer:
+    """A profile's own question, which the model must answer in words."""
+    proves: Capability = "vision" if probe.image else "chat"
     if probe.kind == "completion":
+        proves = "completion"
         body = {"prompt": probe.prompt, "n_predict": ANSWER_TOKENS, **GREEDY}
         answer = _generate(client, "/completion", body)["content"]
     else:
@@ -142,9 +140,7 @@ def prove_custom(client: Client, probe: Probe, *, pooled: bool = True) -> Answer
             "Check the model file, and that the profile's `probes` suit this model.",
             [f"It said: {answer[:200]!r}"],
         )
-    return Answer(
-        question=probe.prompt, answer=answer, proves="vision" if probe.image else probe.kind
-    )
+    return Answer(question=probe.prompt, answer=answer, proves=proves)
 
 
 def fill_context(client: Client, *, shared: bool) -> Answer:
@@ -155,17 +151,12 @@ def fill_context(client: Client, *, shared: bool) -> Answer:
     props = client.get("/props")
     length = slot_context(props) - _FILL_TOKENS - _FILL_SPARE
     slots = 1 if shared else props["total_slots"]
-    words = client.post("/tokenize", {"content": samples.long_preamble(4096)})["tokens"]
+    tokens = filler(client, length + slots)
 
     def fill(slot: int) -> int:
-        body = {
-            "prompt": list(islice(cycle(words), slot, slot + length)),
-            "n_predict": _FILL_TOKENS,
-            "id_slot": slot,
-            **_endless(client),
-        }
-        reply = client.post("/completion", body, timeout=60 + slots * length / _SLOWEST_TOK_S)
-        return int(reply["timings"]["prompt_n"] + reply["timings"]["predicted_n"])
+        return _send_tokens(
+            client, tokens[slot : slot + length], slot, patience_for(slots * length)
+        )
 
     with ThreadPoolExecutor(slots) as pool:
         held = sum(pool.map(fill, range(slots)))
@@ -173,6 +164,24 @@ def fill_context(client: Client, *, shared: bool) -> Answer:
         message = f"The server took only {held:,} of {slots * length:,} tokens."
         raise Failure("request-refused", message, "Lower `context`.")
     return Answer(question="Does the whole context fit?", answer=f"It held {held:,} tokens.")
+
+
+def fill_batch(client: Client, ubatch: int, context: int) -> None:
+    """Send a prompt that fills one batch, as some of its GPU memory is taken only on first use."""
+    # A hybrid model keeps a prompt's last few tokens for a batch of their own.
+    length = min(ubatch + _FILL_SPARE, context - _FILL_TOKENS - _FILL_SPARE)
+    _send_tokens(client, filler(client, length), 0, patience_for(length))
+
+
+def filler(client: Client, length: int) -> list[int]:
+    """That many tokens of plain text."""
+    tokens = client.post("/tokenize", {"content": samples.long_preamble(4096)})["tokens"]
+    return list(islice(cycle(tokens), length))
+
+
+def patience_for(tokens: int) -> float:
+    """The seconds that the slowest machine may take to read that many."""
+    return 60 + tokens / _SLOWEST_TOK_S
 
 
 def measure_speed(client: Client, prompt: str) -> float:
@@ -185,6 +194,13 @@ def is_gibberish(text: str) -> bool:
     """Whether a text is plainly garbage: one piece over and over, or bytes that aren't text."""
     repeats = re.search(r"(\S.{0,11}?)\1{11,}", text[:2000], re.DOTALL)
     return bool(repeats) or text.count("\ufffd") > 3
+
+
+def _send_tokens(client: Client, prompt: list[int], slot: int, timeout: float) -> int:
+    """Returns how many tokens the slot then held."""
+    body = {"prompt": prompt, "n_predict": _FILL_TOKENS, "id_slot": slot, **_endless(client)}
+    timings = client.post("/completion", body, timeout)["timings"]
+    return int(timings["prompt_n"] + timings["predicted_n"])
 
 
 def _endless(client: Client) -> dict[str, Any]:
@@ -237,32 +253,3 @@ def _chat(client: Client, prompt: str, image: bytes | None = None, *, free: bool
         if choice["finish_reason"] != "length" or not thought or is_gibberish(thought):
             break
     return answer.strip()
-
-
-def _embed(client: Client, texts: Sequence[str | None], pooled: bool) -> list[list[float]]:
-    """A vector for each text. With no pooling, which OpenAI's API lacks, it is its tokens' sum."""
-    if pooled:
-        reply = client.post("/v1/embeddings", {"input": texts})
-        rows = [[item["embedding"]] for item in reply["data"]]
-    else:
-        rows = [item["embedding"] for item in client.post("/embeddings", {"input": texts})]
-    return [[sum(x or 0.0 for x in column) for column in zip(*each, strict=True)] for each in rows]
-
-
-def _prove_embedding(client: Client, probe: Probe, pooled: bool) -> Answer:
-    prompt, near, far = _embed(client, [probe.prompt, probe.expect, probe.unlike], pooled)
-    close, distant = _cosine(prompt, near), _cosine(prompt, far)
-    result = f"similarity {close:.2f} to the close text, {distant:.2f} to the unlike one"
-    if not close > distant:
-        raise Failure(
-            "wrong-answer",
-            f"The model puts {probe.unlike!r} nearer to {probe.prompt!r} than {probe.expect!r}.",
-            "Check the model file and its pooling, or give the profile `probes` that suit it.",
-            [result],
-        )
-    return Answer(question=probe.prompt, answer=result, proves="embeddings")
-
-
-def _cosine(a: Sequence[float], b: Sequence[float]) -> float:
-    length = math.hypot(*a) * math.hypot(*b)
-    return sum(x * y for x, y in zip(a, b, strict=True)) / length if length else 0.0

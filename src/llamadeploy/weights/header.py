@@ -17,7 +17,8 @@ MAX_HEADER_BYTES = 256 << 20
 
 _SCALARS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}  # GGUF's types, for `struct`
 _STRING, _ARRAY = 8, 9
-_LONGEST_KEPT = 4096  # names and per-layer values are kept; vocabularies and templates are not
+_LONGEST_KEPT = 4096  # names and per-layer values are kept; vocabularies are not
+_CHAT_TEMPLATE, _LONGEST_TEMPLATE = "tokenizer.chat_template", 256 << 10
 _CHUNK = 1 << 20
 
 
@@ -49,6 +50,13 @@ class Header:
         """The least that the whole file can be."""
         return max((self.data_start + t.offset + t.size for t in self.tensors), default=0)
 
+    @property
+    def chat_template(self) -> str | None:
+        """The one that llama.cpp uses. None also if it has a second one for requests with tools."""
+        text = self.metadata.get(_CHAT_TEMPLATE)
+        alone = f"{_CHAT_TEMPLATE}.tool_use" not in self.metadata
+        return text if isinstance(text, str) and alone else None
+
     def require_whole(self, size: int) -> None:
         if size < self.file_size:
             raise BadHeader(f"is truncated: it has {size:,} of {self.file_size:,} bytes")
@@ -67,7 +75,7 @@ def read_header(file: BinaryIO) -> Header:
         raise BadHeader(f"is GGUF version {version}, which llama.cpp does not read")
     if tensor_count > MAX_TENSORS or key_count > MAX_KEYS:
         raise BadHeader(f"is damaged: it claims {tensor_count} tensors and {key_count} keys")
-    metadata = {cursor.name(): cursor.value(*cursor.unpack("I")) for _ in range(key_count)}
+    metadata = dict(cursor.entry() for _ in range(key_count))
     if len(metadata) < key_count:
         raise BadHeader("is damaged: it holds a key twice")
     tensors = tuple(_tensor(cursor) for _ in range(tensor_count))
@@ -132,13 +140,15 @@ class _Cursor:
             raise BadHeader(f"is damaged: it claims a name of {length} bytes")
         return self.take(length).decode(errors="replace")
 
-    def value(self, kind: int) -> Any:
+    def entry(self) -> tuple[str, Any]:
+        key, (kind,) = self.name(), self.unpack("I")
         if kind == _STRING:
             text = self.take(*self.unpack("Q")).decode(errors="replace")
-            return text if len(text) <= _LONGEST_KEPT else range(len(text))
+            longest = _LONGEST_TEMPLATE if key == _CHAT_TEMPLATE else _LONGEST_KEPT
+            return key, text if len(text) <= longest else range(len(text))
         if kind == _ARRAY:
-            return self._array(*self.unpack("IQ"))
-        return self.unpack(self._layout(kind))[0]
+            return key, self._array(*self.unpack("IQ"))
+        return key, self.unpack(self._layout(kind))[0]
 
     def _array(self, kind: int, count: int) -> Any:
         """Short arrays of numbers as tuples; any other as a `range`, which keeps its length."""

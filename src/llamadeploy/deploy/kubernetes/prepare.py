@@ -16,7 +16,7 @@ from llamadeploy.errors import Failure
 from llamadeploy.image import choose
 from llamadeploy.image.targets import Target
 from llamadeploy.image.version import build_number, ref_in
-from llamadeploy.plan import attention, cors, dialect, kubernetes
+from llamadeploy.plan import attention, chat_template, cors, dialect, kubernetes
 from llamadeploy.plan.auto.choose import choose_unseen
 from llamadeploy.plan.kubernetes import ManifestValues
 from llamadeploy.plan.make import Site, make_plan, wants_mlock
@@ -108,13 +108,21 @@ def prepare(
     if switch and last:
         say_if_address_stays(profile, settings, site.endpoint, reporter)
 
-    headers = {}
+    headers, for_agents = {}, profile.purpose == "agent"
     with suppress(Failure):  # the pods may reach what this machine can't
-        headers = store.headers(located) if ask_hub and profile.auto else {}
+        headers = store.headers(located) if ask_hub and (profile.auto or for_agents) else {}
     choice, weights = choose_unseen(loaded, site.device, headers), [each.weight for each in located]
+    template = profile.chat_template_file
+    if mended := chat_template.mend_for(profile, choice.request.header):
+        reporter.warn(str(mended))
+        template = Path("mended.jinja")  # a name for the plan; pods get the text
+        texts[template] = mended.text
+    elif for_agents and not (headers or template):
+        reporter.warn("The model's header was not read, so its chat template is left as it is.")
 
     def spell(flags: dialect.Dialect) -> Plan:
-        return make_plan(loaded.name, choice.profile_for(flags), weights, site, flags)
+        chosen = choice.profile_for(flags).model_copy(update={"chat_template_file": template})
+        return make_plan(loaded.name, chosen, weights, site, flags)
 
     sketch = spell(dialect.ANY)
     fleet = ManifestValues(
@@ -132,7 +140,7 @@ def prepare(
         pull_secret=wanted.pull_secret,
         hf_secret=wanted.hf_secret,
         copied_token=_copied_token(cluster, last) if live and not wanted.hf_secret else None,
-        chat_template=texts.get(profile.chat_template_file) if profile.chat_template_file else None,
+        chat_template=texts.get(template) if template else None,
         texts={Path(m.target).name: texts[m.source] for m in sketch.files if m.is_users},
         start_seconds=ceil(settings.start_timeout),
         probe_seconds=ceil(settings.probe_timeout),

@@ -8,14 +8,14 @@ from functools import partial
 from typing import Any, Protocol
 
 from llamadeploy import causes
-from llamadeploy.deploy.proof import liveness
+from llamadeploy.deploy.proof import liveness, questions
 from llamadeploy.deploy.state.records import Proof, Release
 from llamadeploy.diagnose.matcher import explain, recognise
-from llamadeploy.errors import Failure, InvalidInput
+from llamadeploy.errors import Failure
 from llamadeploy.plan import attention
 from llamadeploy.plan.plan import Plan
 from llamadeploy.report import Reporter
-from llamadeploy.server import activity, probes, samples
+from llamadeploy.server import activity, probes
 from llamadeploy.server import log as server_log
 from llamadeploy.server.client import Client, slot_context
 from llamadeploy.settings import Settings
@@ -61,6 +61,10 @@ class Prover:
                 f"This llama-server leaves the CPU's {' and '.join(unused)} unused, which slows "
                 f"all that runs on the CPU. `{command}` makes one that uses them."
             )
+        if ubatch := self._plan.expectations.ubatch:
+            self._reporter.step(f"Filling a batch of {ubatch:,} tokens")
+            with self.finding_the_cause():
+                probes.fill_batch(self._client, ubatch, slot_context(self.target.props()))
         return self.ask(gpu_mib).with_caches(log.splitlines)
 
     def prove_again(self, release: Release, *, brief: bool = False, deep: bool = False) -> Proof:
@@ -71,7 +75,8 @@ class Prover:
         if not brief:  # the watchdog's restart would not mend it
             attention.require_kernels_of(release.build, self._plan)
         self._require_progress()
-        filled = [self.fill_context()] if deep else []
+        # A model that embeds or reranks is given a full input in every proof.
+        filled = [self.fill_context()] if deep and not self._plan.expectations.embeddings else []
         proof = self.ask(release.proof.gpu_weights_mib, brief=brief)
         self.require_speed(proof, release)
         return proof.model_copy(update={"answers": (*filled, *proof.answers)})
@@ -92,14 +97,22 @@ class Prover:
         return mib
 
     def ask(self, gpu_mib: float, *, brief: bool = False) -> Proof:
-        self._reporter.step("Asking questions with known answers")
+        plan, client = self._plan, self._client
         with self.finding_the_cause():
-            return _run_probes(self._plan, self._client, self.target.props(), gpu_mib, brief)
+            props = self.target.props()
+            answers = questions.ask(plan, client, props, self._reporter, brief=brief)
+            speed = questions.speed(plan, client, 0 if brief else slot_context(props))
+        return Proof(
+            at=datetime.now(timezone.utc),
+            answers=tuple(answers),
+            tok_s=speed,
+            gpu_weights_mib=round(gpu_mib, 1),
+            llama_build=props.get("build_info", "unknown"),
+            context=slot_context(props),
+            web_ui=client.has_web_ui(),
+        )
 
     def fill_context(self) -> probes.Answer:
-        if self._plan.expectations.embeddings:
-            message = "An embedding model keeps no context to fill."
-            raise InvalidInput("invalid-usage", message, "Leave out --deep.")
         self._reporter.step("Filling the context, which may take minutes")
         with self.finding_the_cause():
             return probes.fill_context(self._client, shared=self._plan.shares_cache)
@@ -121,8 +134,7 @@ class Prover:
             if failure.cause == causes.SERVER_UNREACHABLE:
                 time.sleep(1)  # for its exit to show
             self.target.require_alive()
-            is_an_answer = failure.cause == causes.GIBBERISH_OUTPUT
-            known = None if is_an_answer else recognise(failure.evidence)
+            known = None if failure.cause in causes.VERDICTS else recognise(failure.evidence)
             if not known and failure.cause in causes.REQUEST_FAILED:
                 known = recognise(self.target.log(tail=200))
             if known:
@@ -149,39 +161,3 @@ class Prover:
 def from_log(target: ProofTarget, cause: str, message: str, fix: str, *facts: str) -> Failure:
     """The failure that the target's log shows, or else the one that is given."""
     return explain("\n".join([*target.log(tail=_LOG_LINES), *facts]), cause, message, fix)
-
-
-def _run_probes(plan: Plan, client: Client, props: Any, gpu_mib: float, brief: bool) -> Proof:
-    expected = plan.expectations
-    # How much room a long prompt may take.
-    context = 0 if brief else slot_context(props)
-    custom = expected.probes or (probes.EMBEDDING_PROBES if expected.embeddings else None)
-    if custom:
-        answers = [probes.prove_custom(client, probe, pooled=expected.pooled) for probe in custom]
-    else:
-        answers = probes.prove_text(client, context)
-        # An image takes a CPU many seconds, too long for a check that comes every 2 minutes.
-        if props.get("modalities", {}).get("vision") and (plan.device.is_gpu or not brief):
-            answers += probes.prove_vision(client)
-    speed = None
-    if not expected.embeddings:
-        # The standard probes have sent a long prompt already; a profile's own may not have.
-        prompt = f"{samples.long_preamble(context) if custom else ''} Once upon a time"
-        speed = probes.measure_speed(client, prompt)
-        floor = expected.min_tok_s or 0
-        # One slow sample may be chance.
-        if speed < floor and (speed := probes.measure_speed(client, prompt)) < floor:
-            raise Failure(
-                "too-slow",
-                f"It runs at {speed:.1f} tok/s; the profile asks for {expected.min_tok_s:g}.",
-                "See what else is using the machine, or lower `min_tok_s`.",
-            )
-    return Proof(
-        at=datetime.now(timezone.utc),
-        answers=tuple(answers),
-        tok_s=speed and round(speed, 1),
-        gpu_weights_mib=round(gpu_mib, 1),
-        llama_build=props.get("build_info", "unknown"),
-        context=slot_context(props),
-        web_ui=client.has_web_ui(),
-    )

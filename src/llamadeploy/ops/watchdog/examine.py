@@ -29,9 +29,11 @@ from llamadeploy.server.router import value_in
 from llamadeploy.settings import Settings
 
 # `unprobed`: it is up and idle, but a probe would have cost a user's cached prompt, or its sleep.
-Condition = Literal["healthy", "unprobed", "busy", "loading", "asleep", "stopped"]
+# `unproven`: it is up and idle, and its profile has no probes.
+Condition = Literal["healthy", "unprobed", "unproven", "busy", "loading", "asleep", "stopped"]
 
-_TELLING: tuple[Condition, ...] = ("busy", "loading", "healthy", "unprobed", "asleep")  # most first
+# The most telling first.
+_TELLING: tuple[Condition, ...] = ("busy", "loading", "healthy", "unproven", "unprobed", "asleep")
 _TOKENS_A_CHECKPOINT = 64  # at the least: a short turn of a chat
 
 
@@ -110,6 +112,8 @@ def _examine_model(context: Context, release: LocalRelease, target: ProofTarget)
         return "loading"
     if plan.device.is_gpu:
         _require_on_gpu(context.deployment, plan, target)
+    if plan.expectations.probes == ():
+        return "unproven"
     return _probe(release, settings, target)
 
 
@@ -181,6 +185,8 @@ def _prompts_are_safe(
     release: LocalRelease, slots: list[activity.Slot], target: ProofTarget
 ) -> bool:
     """Whether a probe would cost nobody a prompt. A displaced one goes to RAM, if it fits."""
+    if release.plan.expectations.embeddings:  # which reuses no input
+        return True
     flags = release.plan.flags
     limit = int(value_in(flags, "--cache-ram", "-cram") or Arguments.cache_ram)
     prompts = [tokens for slot in slots if (tokens := activity.tokens_worth_keeping([slot]))]

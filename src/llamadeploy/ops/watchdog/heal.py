@@ -126,10 +126,12 @@ class _Healer:
         except Failure as fault:
             with deployment.locked():
                 return self._handle(release, fault)
-        if condition == "healthy" and release.latest_proof.fault and not release.plan.models:
+        # Its short questions say nothing of what only a full proof tries, such as a tool call.
+        outlived = (last := release.latest_proof.fault) and last.cause not in causes.VERDICTS
+        if condition == "healthy" and outlived and not release.plan.models:
             self._forget_fault(release)
         withdrawal = router.withdrawal(self._context, release)
-        if condition in ("healthy", "unprobed", "busy"):
+        if condition in ("healthy", "unprobed", "unproven", "busy"):
             self._note_well(release, wholly=not withdrawal)
         if withdrawal and condition != "stopped":
             return self._record("needs-a-person", withdrawal)

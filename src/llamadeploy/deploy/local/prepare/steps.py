@@ -26,7 +26,7 @@ from llamadeploy.deploy.options import say_if_address_stays
 from llamadeploy.host.detect import detect
 from llamadeploy.host.facts import Host
 from llamadeploy.image import targets
-from llamadeploy.plan import attention, cors, dialect
+from llamadeploy.plan import attention, chat_template, cors, dialect
 from llamadeploy.plan.auto.choose import Choice, smaller
 from llamadeploy.plan.make import Site, make_plan, wants_mlock
 from llamadeploy.plan.plan import Device, Endpoint, GatewaySpec, Plan, RuntimeName, Server
@@ -78,7 +78,7 @@ class CheckedProfile:
     located: Sequence[store.Located]
     site: Site
     dialect: dialect.Dialect
-    template: Path | None = None  # our own copy of its `chat_template_file`
+    template: Path | None = None  # our own copy of its chat template
 
     def sketch(self) -> Plan:
         return self._plan([item.weight for item in self.located])
@@ -187,8 +187,9 @@ def check(
 ) -> CheckedProfile:
     """Spell the flags for the very binary, and try them on it."""
     deployment, reporter = context.deployment, context.reporter
-    template = choice.profile.chat_template_file
-    template = template and deployment.keep(template.read_bytes(), ".jinja")
+    template = mended_template(context, choice)
+    if not template and (own := choice.profile.chat_template_file):
+        template = deployment.keep(own.read_bytes(), ".jinja")
     runtime = deployment.runtime(site.server.runtime)
     # Enough of a plan to ask the binary what it can do.
     sketch = CheckedProfile(name, choice, located, site, dialect.ANY, template).sketch()
@@ -211,6 +212,15 @@ def check(
     if not old or _invocation(sketch) not in map(_invocation, old.parts):
         preflight.check_flags(runtime, sketch, old_server_running=bool(old))
     return checked
+
+
+def mended_template(context: Context, choice: Choice, *, write: bool = True) -> Path | None:
+    """Mend the chat template if agents need that, say so, and return where the copy is kept."""
+    if not (mended := chat_template.mend_for(choice.profile, choice.request.header)):
+        return None
+    context.reporter.warn(str(mended))
+    keep = context.deployment.keep if write else context.deployment.kept_as
+    return keep(mended.text.encode(), ".jinja")
 
 
 def _container_user(weights: Sequence[Weight], rootless: bool, reporter: Reporter) -> str:

@@ -9,7 +9,7 @@ from llamadeploy.deploy import device as devices
 from llamadeploy.deploy.local.deployment import Context, LocalDeployment
 from llamadeploy.deploy.local.prepare import gateway, memory, preflight
 from llamadeploy.deploy.local.prepare.prefetch import prefetching
-from llamadeploy.deploy.local.prepare.steps import CheckedProfile, Setup, check
+from llamadeploy.deploy.local.prepare.steps import CheckedProfile, Setup, check, mended_template
 from llamadeploy.deploy.local.router.models_max import RouterMemory, warn_if_unqueued
 from llamadeploy.plan import cors, dialect
 from llamadeploy.plan.auto import rules
@@ -90,7 +90,9 @@ class Preparation:
         placed = [self._place(loaded, record=False) for loaded in self.profiles]
         server = finder.preview(self.setup.runtime, self.context.reporter)
         models = [
-            CheckedProfile(each.name, each.choice, each.located, site, dialect.ANY)
+            CheckedProfile(
+                each.name, each.choice, each.located, site, dialect.ANY, self._template(each)
+            )
             for each, site in zip(placed, self._sites(placed, server), strict=True)
         ]
         runtime = self.context.deployment.runtime(server.runtime)
@@ -125,6 +127,10 @@ class Preparation:
             here = (device, finder.host, self.context.deployment, reporter)
             choice = memory.fit(loaded, located, *here, force=self.force, share=share)
         return _Placed(loaded.name, located, device, choice)
+
+    def _template(self, placed: _Placed) -> Path | None:
+        context = self.context.reporting_to(Prefixed(placed.name, self.context.reporter))
+        return mended_template(context, placed.choice, write=False)
 
     def _sites(self, placed: Sequence[_Placed], server: Server) -> list[Site]:
         weights = [item.weight for each in placed for item in each.located]

@@ -87,8 +87,7 @@ class Router:
             try:
                 with self.proving(router, model.name) as prover:
                     self.models.load(model.name)
-                    fill = deep and not model.expectations.embeddings
-                    proofs[model.name] = prove_loaded(prover, release, model.name, deep=fill)
+                    proofs[model.name] = prove_loaded(prover, release, model.name, deep=deep)
             except RouterBusy as busy:
                 if proofs[model.name].fault:
                     raise
