@@ -134,7 +134,7 @@ def test_render_prints_no_secret_and_owns_up_to_unknown_hashes(cli, hub):
     assert "data" not in next(yaml.safe_load_all(offline.stdout))
     pinned = cli(*render, "--pin")
     assert fetched(pinned.stdout) == [f"owner/repo/resolve/{commit}/m-Q8_0.gguf", SHA256]
-    assert "is not known here" not in pinned.stderr and not hub.downloads()
+    assert "is not known here" not in pinned.stderr and not list(cli.folder.glob("hf/*/*/blobs/*"))
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The weights that pods fetch for themselves. None of them passes through this machine."""
+"""The weights that pods fetch for themselves. Only their headers pass through this machine."""
 
 import os
 from collections.abc import Sequence

@@ -1,7 +1,7 @@
 """Every number that the planner goes by, with what it rests on.
 
-"Measured" is one request of 8,192 + 256 tokens on an H100 with llama.cpp b12651, on the shapes of
-Qwen3.6 35B-A3B (the MoE) and Llama 3.1 8B (the dense model). docs/performance.md has the method.
+"Measured" is one request of 8,192 + 256 tokens on an H100, on the shapes of Qwen3.6 35B-A3B (the
+MoE) and Llama 3.1 8B (the dense model). docs/performance.md has the build and the method.
 """
 
 K = 1024
