@@ -73,7 +73,7 @@ class _Contest:
                 stop(process)
         for clients in self.case.clients:
             timers = {name: partial(self.requests, url, clients) for name, url in urls.items()}
-            found = by_turns(self.stage.rounds(5 if clients == 1 else 2), **timers)
+            found = by_turns(self.stage.rounds(4 if clients == 1 else 2), **timers)
             yield from self.compared(found, clients, flags, limit)
         cli("down")
         for process in self.processes:
