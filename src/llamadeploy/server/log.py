@@ -77,10 +77,9 @@ def graph_splits(log: str) -> int | None:
     if not (layers := offloaded_layers(log)):
         return None
     loaded = log.rpartition("offloaded {}/{} layers".format(*layers))[2]
-    found = _find(r"graph(?: splits| ?[^:\n]*: nodes = .*?, splits) = ([^,\n]*)", loaded)
-    # Where two numbers are given, the other is for a prompt's batch, and is not smaller.
-    counts = re.findall(r"(?<![\d=])\d{1,9}", found[0]) if found else []
-    return min(map(int, counts), default=None)
+    # Of two numbers, the first is for a prompt's batch.
+    found = _find(r"(?:graph|,) splits = (?:\d+ / |\d+ \(with bs=\d+\), )?(\d{1,9})", loaded)
+    return int(found[0]) if found else None
 
 
 def cuda_archs(log: str) -> set[int] | None:

@@ -9,7 +9,7 @@ from llamadeploy.server.requests_log import Request
 _LONG_PROMPT = 512  # tokens; a shorter one costs little to read again
 # Unrelated prompts miss too, and rightly. By chance, 1 in 720 runs of this many grows throughout.
 _TURNS = 6
-_MOST_GROWTH = 2
+_SHORTEST_TURN = 8  # tokens
 _LATEST, _FEWEST_DRAFTED = 50, 400
 
 
@@ -33,7 +33,7 @@ def cache_misses(requests: Sequence[Request]) -> Iterator[Finding]:
 
 
 def _misses(earlier: Request, later: Request) -> bool:
-    follows = earlier.prompt + earlier.generated // 2 < later.prompt < earlier.prompt * _MOST_GROWTH
+    follows = _SHORTEST_TURN <= later.prompt - earlier.prompt < earlier.prompt
     return follows and later.prompt - later.read < earlier.prompt / 2
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 
+from llamadeploy.deploy.state.folder import command_for
 from llamadeploy.errors import Failure
 from llamadeploy.host.facts import Gpu, Host
 from llamadeploy.image.labels import runs_on
@@ -26,7 +27,7 @@ def placement(plan: Plan, log: str) -> Iterator[Finding]:
         )
         message = f"{layers - on_gpu} of its {layers} layers run on the CPU."
         yield Finding(kind="layers-on-cpu", message=message, fix=fix)
-    if found := _attention(plan, log, layers):
+    if found := _attention(plan, log, layers, whole=on_gpu == layers):
         yield Finding(kind="attention-on-cpu", message=found[0], fix=found[1])
     if server_log.converts_cache(log):
         yield Finding(
@@ -36,8 +37,8 @@ def placement(plan: Plan, log: str) -> Iterator[Finding]:
         )
 
 
-def _attention(plan: Plan, log: str, layers: int) -> tuple[str, str] | None:
-    if server_log.cache_in_ram(log):
+def _attention(plan: Plan, log: str, layers: int, *, whole: bool) -> tuple[str, str] | None:
+    if whole and server_log.cache_in_ram(log):
         fix = "Take --no-kv-offload out of `extra_args`. If it then does not fit, lower `context`."
         return "The KV cache is in RAM, so attention runs on the CPU.", fix
     try:
@@ -53,18 +54,22 @@ def _attention(plan: Plan, log: str, layers: int) -> tuple[str, str] | None:
     return None
 
 
-def ptx(machine_code: Collection[int] | None, gpus: Sequence[Gpu], host: Host) -> Iterator[Finding]:
+def ptx(
+    plan: Plan, machine_code: Collection[int] | None, gpus: Sequence[Gpu], host: Host
+) -> Iterator[Finding]:
     """`machine_code` is None if it is not known."""
+    if machine_code is None:
+        return
     tegra = bool(host.jetson)
-    for gpu in gpus if machine_code is not None else ():
-        if not any(runs_on(built, gpu.arch, tegra=tegra) for built in machine_code or ()):
-            yield Finding(
-                kind="ptx-compiled",
-                message=f"This build has no machine code for sm_{gpu.arch}, so the driver compiles "
-                "its PTX. Unless that is cached, a start and the first answers take a minute.",
-                fix="Run `llamadeploy build`, and then `llamadeploy upgrade`.",
-            )
-            return
+    lacking = [
+        g.arch for g in gpus if not any(runs_on(n, g.arch, tegra=tegra) for n in machine_code)
+    ]
+    if lacking:
+        message = (
+            f"This build has no machine code for sm_{lacking[0]}, so the driver compiles its PTX. "
+            "Unless that is cached, a start and the first answers can take a minute."
+        )
+        yield Finding(kind="ptx-compiled", message=message, fix=_another_build(plan, "build"))
 
 
 def vector_instructions(plan: Plan, log: str, host: Host) -> Iterator[Finding]:
@@ -72,12 +77,17 @@ def vector_instructions(plan: Plan, log: str, host: Host) -> Iterator[Finding]:
     if plan.device.is_gpu and _mostly_on_gpu(log) and on_gpu == layers:
         return  # the CPU has next to nothing to compute
     if unused := server_log.unused_vector_instructions(log, host.cpu_flags):
-        runtime = " --runtime native" * (plan.server.runtime == "native")
         yield Finding(
             kind="vector-instructions",
             message=f"This build leaves the CPU's {' and '.join(unused)} unused.",
-            fix=f"Run `llamadeploy build --native{runtime}`, and then `llamadeploy upgrade`.",
+            fix=_another_build(plan, "build --native"),
         )
+
+
+def _another_build(plan: Plan, build: str) -> str:
+    runtime = " --runtime native" * (plan.server.runtime == "native")
+    upgrade = command_for(plan.name, "upgrade")
+    return f"Run `{upgrade}`. If it finds no other build, `llamadeploy {build}{runtime}` makes one."
 
 
 def _mostly_on_gpu(log: str) -> bool:

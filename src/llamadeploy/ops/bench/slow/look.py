@@ -77,7 +77,7 @@ class Look:
             read = (code for code in map(machine_code_of, self._pids()) if code is not None)
             # The log's list counts PTX too, so it shows only some of the builds that need it.
             archs = next(read, server_log.cuda_archs("\n".join(log)))
-            yield from in_start.ptx(archs, gpus, self.host)
+            yield from in_start.ptx(self.plan, archs, gpus, self.host)
 
     def _pids(self) -> list[int]:
         return self.deployment.runtime_of(self.plan).pids()
