@@ -111,17 +111,18 @@ def test_unrelated_prompts_seldom_pass_for_a_conversation():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("build", [llama.november, llama.b9222])
-def test_a_real_draft_that_is_rejected_and_one_that_is_not(cli, models, build):
-    probe = {"kind": "completion", "prompt": "The capital of France is", "expect": "Paris"}
-    stage = stage_on(cli, build)
-    for draft, expected in ((models.scrambled, ["draft-rejected"]), (models.smollm, [])):
-        keys = {"type": "simple", "model": draft, "n_max": 8, "p_min": 0}
-        stage.old = stage.profile("old", model=models.smollm, draft=keys, probes=[probe])
-        stage.up()
-        sizes = ["--runs", 1, "--prompt-tokens", 64, "--tokens", 64]
-        by_url = cli.json("bench", "--url", stage.url, *sizes)
-        assert [finding["kind"] for finding in by_url["findings"]] == expected
-        assert list(seen_by_doctor(cli)) == expected
+@pytest.mark.parametrize("agrees", [False, True])
+def test_a_draft_that_is_rejected_and_one_that_is_not(cli, monkeypatch, build, agrees):
+    model = toy(cli, monkeypatch)
+    monkeypatch.setattr(shapes, "_ANSWER", shapes._ANSWER + (not agrees))
+    draft = {"type": "simple", "model": toy(cli, monkeypatch, "draft"), "n_max": 8, "p_min": 0}
+    stage = stage_on(cli, build, model=model, draft=draft, context=1024, extra_args=["-td", "1"])
+    stage.up()
+    expected = [] if agrees else ["draft-rejected"]
+    by_url = cli.json("bench", "--url", stage.url, "--runs", 4, "--prompt-tokens", 64)
+    assert by_url["draft_acceptance"] == agrees
+    assert [finding["kind"] for finding in by_url["findings"]] == expected
+    assert list(seen_by_doctor(cli)) == expected
 
 
 @pytest.mark.parametrize(

@@ -252,6 +252,13 @@ def test_a_saved_draft_replaces_the_profiles_own(tmp_path, monkeypatch, spec, dr
         assert profile.declines("draft") == (draft is None)
 
 
+def test_a_draft_is_tried_without_sampling_on_the_gpu():
+    run = Script(lambda changes: 100, on_gpu=True, gpu_sampling=True)
+    assert [each for each in run.asked if "draft" in each] == [
+        {"draft": NGRAM, "gpu_sampling": None}
+    ]
+
+
 @pytest.mark.parametrize("name", ["qwen", "../up", "mine.yaml", ""])
 def test_a_name_that_is_taken_or_no_name(name):
     with pytest.raises(InvalidInput):
@@ -298,7 +305,7 @@ def test_a_winner_is_saved_and_the_deployment_is_back(cli, site, toy, monkeypatc
     assert not any("draft" in each.changes for each in outcome.tried)  # it says only "Paris"
     text = outcome.path.read_text()
     assert "# Generation, tok/s     100.0    150.0    +50%" in text
-    assert yaml.safe_load(text)["extends"] == toy.spec
+    assert yaml.safe_load(text).items() >= {"extends": toy.spec, "auto": False}.items()
     assert_restored(cli, before)
     assert "Paris" in ask(site.url)
     assert cli.json("switch", "toy-tuned")["profile"] == "toy-tuned"

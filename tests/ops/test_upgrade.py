@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import count, product
 
 import pytest
-from rig import images, llama, run
+from rig import images, llama, run, scripted
 from rig.cli import ask, cut_off
 from rig.faults import Stage
 from rig.marks import native_only
@@ -29,7 +29,7 @@ from llamadeploy.settings import load_settings
 QUICK = ["--prompt-tokens", 64, "--tokens", 8, "--budget", "1s"]
 
 
-def scripted(figure, old, new, *, jitter=0.0, seed=0, budget=1e9):
+def judged(figure, old, new, *, jitter=0.0, seed=0, budget=1e9):
     """Compare builds whose one figure is given, and whose trials take 10 s."""
     noise, asked = random.Random(seed), []
 
@@ -59,12 +59,12 @@ def scripted(figure, old, new, *, jitter=0.0, seed=0, budget=1e9):
     ],
 )
 def test_a_loss_of_over_five_percent_is_worse(figure, old, new, verdict):
-    assert scripted(figure, old, new) == (verdict, 3)
+    assert judged(figure, old, new) == (verdict, 3)
 
 
 def test_noise_seldom_blocks_and_a_real_loss_mostly_does():
     def blocked(new):
-        runs = (scripted("prompt_tok_s", 100, new, jitter=0.05, seed=seed) for seed in range(200))
+        runs = (judged("prompt_tok_s", 100, new, jitter=0.05, seed=seed) for seed in range(200))
         return sum(verdict == "worse" for verdict, _ in runs)
 
     assert blocked(100) <= 4
@@ -73,7 +73,7 @@ def test_noise_seldom_blocks_and_a_real_loss_mostly_does():
 
 @pytest.mark.parametrize(("budget", "pairs"), [(1, 3), (110, 5), (1000, 8)])
 def test_an_unclear_figure_gets_more_pairs_while_there_is_time(budget, pairs):
-    assert scripted("prompt_tok_s", 100, 95, jitter=0.1, budget=budget) == ("unclear", pairs)
+    assert judged("prompt_tok_s", 100, 95, jitter=0.1, budget=budget) == ("unclear", pairs)
 
 
 def test_respelt_flags_are_those_that_the_profile_would_get():
@@ -209,17 +209,52 @@ def test_with_no_option_it_leaves_a_pinned_build_for_the_default(cli, stage, git
 def test_a_router_behind_a_gateway_drops_no_request(cli, models):
     stage = Stage(cli, "native", gateway=True)
     stage.options[1] = llama.b9222()
-    embed = cli.profile("embed", model=models.minilm, embeddings=True, threads=1)
-    cli("router", stage.profile("old", load_mode="none"), embed, "--models-max", 1, *stage.options)
+    small = {"context": 128, "threads": 1}
+    embed = cli.profile("embed", model=models.minilm, **small)
+    rerank = cli.profile("rerank", model=models.reranker, **small)
+    cli(
+        "router",
+        stage.profile("old", load_mode="none"),
+        embed,
+        rerank,
+        "--models-max",
+        1,
+        *stage.options,
+    )
     with Traffic(stage.url, clients=1, model="old", pause=0.2) as traffic:
         found = cli.json("upgrade", "--server-bin", llama.november(), "--force", *QUICK)
         traffic.wait_for_answer_from("old")
     assert traffic.failed == traffic.cut == []
     assert {(row["model"], row["figure"]) for row in found["comparison"]} >= {
-        *product(["old", "embed"], ["prompt_tok_s", "ram_mib"]),
+        *product(["old", "embed", "rerank"], ["prompt_tok_s", "ram_mib"]),
         ("old", "cache_reuse_percent"),
     }
     assert found["llama_build"] == 12651 and cli.json("rollback")["llama_build"] == 9222
+
+
+@pytest.mark.slow
+def test_an_agents_deployment_gets_the_agents_proof_and_turn(cli, stage):
+    template = llama.template("Qwen3.5-4B").read_text()
+    model = scripted.write(cli.folder / "coder.gguf", scripted.agent(scripted.xml_call), template)
+    coder = cli.profile("coder", model=model, use="agent", context=4096, parallel=1, threads=1)
+    cli("up", coder, "--server-bin", llama.november(), "--port", stage.port, "--cpu")
+    toolless = wrapped(cli, "--chat-template", "chatml")
+    report = cli.fails("upgrade", "--server-bin", toolless, "--force")
+    assert (report["cause"], report["restored"]) == ("template-lacks-tools", "coder")
+
+    found = cli.json("upgrade", "--server-bin", wrapped(cli), "--force", "--budget", "1s")
+    assert "tools" in found["capabilities"]
+    assert {row["figure"]: row["new"] for row in found["comparison"]}["cache_reuse_percent"] > 90
+
+
+@pytest.mark.slow
+def test_a_build_that_no_longer_sees_is_not_kept(cli, models, stage):
+    keys = {"model": models.smolvlm, "mmproj": models.mmproj_smolvlm, "context": 1024}
+    stage.old, stage.options[1] = cli.profile("old", **keys), llama.november()
+    assert "vision" in stage.up()["capabilities"]
+    blind = wrapped(cli, "--mmproj", "''")
+    report = cli.fails("upgrade", "--server-bin", blind, "--force")
+    assert "without vision" in report["message"] and report["restored"] == "old"
 
 
 @pytest.mark.slow

@@ -55,7 +55,7 @@ def tune(
 
     seconds, settings = budget_seconds(budget), options.settings_from(context)
     require_local(settings, "tune")
-    overrides = [*(overrides or ()), *([f"use={use}"] if use else [])]
+    overrides = options.with_use(overrides, use)
     if profile is None:
         origin, running = running_origin(settings, overrides)
     else:

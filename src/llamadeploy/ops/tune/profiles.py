@@ -11,6 +11,8 @@ from typing import Any
 from llamadeploy.deploy.local.deployment import LocalDeployment
 from llamadeploy.errors import InvalidInput
 from llamadeploy.ops.tune.tunables import Values, as_overrides
+from llamadeploy.plan.auto.choose import Choice
+from llamadeploy.plan.dialect import Dialect
 from llamadeploy.plan.plan import Plan
 from llamadeploy.profile import catalog, loader
 from llamadeploy.profile.loader import Loaded
@@ -34,6 +36,18 @@ class Origin:
         cleared = ["draft=null"] if changes and "draft" in changes else []
         overrides = [*self.overrides, *cleared, *as_overrides(changes or {})]
         return loader.load(self.spec, overrides, self.user_dirs)
+
+
+def pinned(choice: Choice, dialect: Dialect) -> Values:
+    """The changes that make the planner's choice the profile's own.
+
+    Left to choose again, it would pay for a trial's larger batch with a shorter context.
+    """
+    if not choice.request.profile.auto:
+        return {}
+    wanted, spelt = choice.profile, choice.profile_for(dialect)
+    known = (key for key in choice.values if getattr(spelt, key) == getattr(wanted, key))
+    return {"auto": False, **{key: choice.values[key] for key in known}}
 
 
 def running_origin(settings: Settings, overrides: Sequence[str]) -> tuple[Origin, Plan]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import TypeVar
 
 from llamadeploy.deploy import transaction
 from llamadeploy.deploy.choose_backend import require_local
@@ -10,7 +11,7 @@ from llamadeploy.deploy.local.backend import LocalBackend, locked
 from llamadeploy.deploy.local.deployment import Context
 from llamadeploy.deploy.local.engine_restart import EngineWatch
 from llamadeploy.deploy.local.prepare.options import ADDRESS, resolve
-from llamadeploy.deploy.local.prepare.steps import choose_setup, prepare
+from llamadeploy.deploy.local.prepare.steps import CheckedProfile, choose_setup, fit_and_check
 from llamadeploy.deploy.local.restorable import require_restorable
 from llamadeploy.deploy.local.start_stop import LocalServer
 from llamadeploy.deploy.local.state import SwitchStage
@@ -18,10 +19,12 @@ from llamadeploy.deploy.local.switch_orders import Hold, StopFirst
 from llamadeploy.deploy.state.records import Proof
 from llamadeploy.errors import Failure
 from llamadeploy.host.ports import private_port
-from llamadeploy.plan.plan import Plan
+from llamadeploy.plan.plan import Plan, RoutedModel
 from llamadeploy.profile.loader import Loaded
 from llamadeploy.report import SILENT, Reporter
 from llamadeploy.settings import Settings
+
+_Served = TypeVar("_Served", Plan, RoutedModel)
 
 
 @dataclass(frozen=True)
@@ -31,12 +34,15 @@ class TrialServers:
     context: Context
 
     def prepare(self, loaded: Loaded) -> Plan:
-        """Check and fetch as `up` would, for a port where no client will find it."""
+        return self.check(loaded).fetch(self.context.reporter)
+
+    def check(self, loaded: Loaded) -> CheckedProfile:
+        """Choose and check as `up` would, for a port where no client will find it."""
         last = self.context.deployment.read().serving
         choices = resolve(self.context.settings, loaded.profile, last, switch=False).choices
         private = dict.fromkeys(ADDRESS - {"network"}) | {"port": private_port()}
         setup = choose_setup(self.context, loaded.profile, choices.model_copy(update=private))
-        return prepare(self.context, loaded, setup)
+        return fit_and_check(self.context, loaded, setup, force=False)
 
     @contextmanager
     def run(self, plan: Plan) -> Iterator[Proof]:
@@ -59,6 +65,18 @@ class TrialServers:
     def quietly(self) -> "TrialServers":
         """A copy that reports nothing, for many trials in a row that would each say the same."""
         return TrialServers(self.context.reporting_to(SILENT))
+
+
+def without_agent_proof(plan: Plan) -> Plan:
+    """The plan with a chat's proof, for starts that are timed. An agent's outlasts the timing."""
+
+    def quick(served: _Served) -> _Served:
+        if served.expectations.use != "agent":
+            return served
+        chat = served.expectations.model_copy(update={"use": "chat"})
+        return served.model_copy(update={"expectations": chat})
+
+    return quick(plan).model_copy(update={"models": tuple(map(quick, plan.models))})
 
 
 @contextmanager

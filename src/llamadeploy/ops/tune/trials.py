@@ -19,12 +19,13 @@ from llamadeploy.ops.bench.chat import Chat
 from llamadeploy.ops.bench.workload import Workload
 from llamadeploy.ops.tune.search import OutOfTime, Reading, Rejected
 from llamadeploy.ops.tune.timing import Goal, Requests, size_requests, time_requests
-from llamadeploy.ops.tune.trial_servers import TrialServers
+from llamadeploy.ops.tune.trial_servers import TrialServers, without_agent_proof
 from llamadeploy.ops.tune.tunables import Placement, TuneFacts, Values
 from llamadeploy.plan.memory.arguments import read_arguments
 from llamadeploy.plan.memory.estimate import MIB, ModelSet, estimate
 from llamadeploy.plan.plan import Footprint, Plan
 from llamadeploy.profile.loader import Loaded
+from llamadeploy.server.client import slot_context
 from llamadeploy.support.threads import in_background
 from llamadeploy.weights.check import check_file
 
@@ -107,7 +108,8 @@ class TrialRunner:
         harmless = changes.keys() <= {"threads", "threads_batch"}
         if harmless or not self._original.plan.device.is_gpu:
             return None
-        tokens = self._original.context * (self.load({}).profile.parallel or 1)
+        streams = 1 if self._original.plan.shares_cache else self.load({}).profile.parallel or 1
+        tokens = self._original.context * streams
         return self.start_seconds + 2 * tokens / reading.prompt_tok_s  # it slows as it fills
 
     def fill(self, changes: Values, seconds: float) -> None:
@@ -120,7 +122,7 @@ class TrialRunner:
         try:
             # In this order, the server is stopped after the alarm is off.
             with ExitStack() as running, _alarm(seconds):
-                plan = self.servers.prepare(self.load(changes))
+                plan = without_agent_proof(self.servers.prepare(self.load(changes)))
                 if changes:
                     self._require_planned_headroom(plan)
                 yield plan, running.enter_context(self.servers.run(plan))
@@ -169,8 +171,7 @@ class TrialRunner:
         return Chat(context.deployment.client(plan, context.settings.probe_timeout), greedy=False)
 
     def _context_size(self, plan: Plan) -> int:
-        props = self.servers.context.deployment.client(plan).get("/props")
-        return int(props["default_generation_settings"]["n_ctx"])
+        return slot_context(self.servers.context.deployment.client(plan).get("/props"))
 
     def _facts(self) -> TuneFacts:
         plan = self._original.plan

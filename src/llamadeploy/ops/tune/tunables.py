@@ -45,6 +45,7 @@ class TuneFacts:
             "expert_cache": profile.expert_cache or 0,
             "load_mode": profile.load_mode or "mmap",
             "split_mode": profile.split_mode or "layer",
+            "gpu_sampling": profile.gpu_sampling,
             "draft": profile.draft and profile.draft.model_dump(exclude_none=True),
             "draft.n_max": profile.draft and profile.draft.n_max,
         }
@@ -135,7 +136,10 @@ def _speculation(facts: TuneFacts, at: Best) -> Iterable[Values]:
     for draft in (None, *by_head, {"type": "ngram"}):
         if not (own and draft and own.type == draft["type"]):
             # A length that was found for the profile's own draft goes with it.
-            yield {"draft": draft, "draft.n_max": facts.values["draft.n_max"]}
+            length = facts.values["draft.n_max"]
+            # A draft is checked by the CPU's sampler.
+            sampling = None if draft else facts.values["gpu_sampling"]
+            yield {"draft": draft, "draft.n_max": length, "gpu_sampling": sampling}
 
 
 def _draft_length(facts: TuneFacts, at: Best) -> Iterable[Values]:

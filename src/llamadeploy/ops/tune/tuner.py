@@ -13,7 +13,7 @@ from pydantic import BaseModel
 
 from llamadeploy.errors import InvalidInput
 from llamadeploy.ops.bench.workload import Workload
-from llamadeploy.ops.tune.profiles import Origin, destination, require_same, save
+from llamadeploy.ops.tune.profiles import Origin, destination, pinned, require_same, save
 from llamadeploy.ops.tune.search import (
     OutOfTime,
     Rejected,
@@ -28,6 +28,7 @@ from llamadeploy.ops.tune.trial_servers import trial_servers
 from llamadeploy.ops.tune.trials import TrialRunner
 from llamadeploy.ops.tune.tunables import Values, as_overrides
 from llamadeploy.plan.plan import Plan
+from llamadeploy.profile.loader import Loaded
 from llamadeploy.report import SILENT, Reporter
 from llamadeploy.runtime.base import STOP_SECONDS
 from llamadeploy.settings import Settings
@@ -84,16 +85,21 @@ def tune(
     guessed_from: Plan | None = None,
 ) -> TuneResult:
     """Search for faster settings. The budget runs from when all is fetched to the restore."""
-    if not origin.load().profile.generates:
-        message = "An embedding model generates nothing to measure."
-        raise InvalidInput("invalid-usage", message, "Tune a text or vision model.")
     destination(origin, save_as)  # a bad name must not cost a search
     with trial_servers(settings, reporter) as servers:
-        plan = servers.prepare(origin.load())
+        checked = servers.check(origin.load())
+        if not checked.choice.profile.generates:
+            message = "A model that embeds or reranks generates nothing to measure."
+            raise InvalidInput("invalid-usage", message, "Tune a text or vision model.")
+        plan, pins = checked.fetch(reporter), pinned(checked.choice, checked.dialect)
         if guessed_from:
             require_same(plan, guessed_from)
         start = time.monotonic()
-        trials = TrialRunner(servers.quietly(), origin.load, workload or Workload(), goal)
+
+        def load(changes: Values) -> Loaded:
+            return origin.load({**pins, **changes})
+
+        trials = TrialRunner(servers.quietly(), load, workload or Workload(), goal)
         restores = bool(servers.context.deployment.read().serving)
 
         def left() -> float:
@@ -103,7 +109,7 @@ def tune(
         result = _search(trials, left, reporter)
         # Before the old server is restored, so that a failure there does not lose it.
         if result.verdict == "faster":
-            path = _save(result, origin, plan, save_as)
+            path = _save(result, origin, pins, plan, save_as)
             result = result.model_copy(update={"profile": path.stem, "path": path})
             reporter.step(f"Saved {path}")
     return result.model_copy(update={"seconds": round(time.monotonic() - start, 1)})
@@ -180,9 +186,9 @@ def _fill(
     reporter.warn(_VERIFY)
 
 
-def _save(result: TuneResult, origin: Origin, plan: Plan, name: str | None) -> Path:
+def _save(result: TuneResult, origin: Origin, pins: Values, plan: Plan, name: str | None) -> Path:
     table = ["{:<18}{:>9}{:>9}{:>8}".format(*row) for row in result.table()]
     heading = f"By `llamadeploy tune` on {date.today()}, on {plan.device}."
     path = destination(origin, name)
-    save(path, origin, result.changes, [heading, result.message, "", *table])
+    save(path, origin, {**pins, **result.changes}, [heading, result.message, "", *table])
     return path

@@ -15,6 +15,7 @@ from llamadeploy.ops.tune.timing import Requests, size_requests, time_requests
 from llamadeploy.ops.upgrade.comparison import Readings
 from llamadeploy.plan.plan import Plan
 from llamadeploy.plan.router import naming
+from llamadeploy.server.client import slot_context
 
 _SHORT_ANSWER = 2  # tokens, where only the prompt matters
 
@@ -43,16 +44,18 @@ class Meter:
 
     def _speeds(self, name: str, prover: Prover) -> dict[str, float]:
         plan, client = prover.target.plan, prover.target.client
+        expected, on_gpu = plan.expectations, plan.device.is_gpu
         with prover.finding_the_cause():
-            context = int(prover.target.props()["default_generation_settings"]["n_ctx"])
-            if plan.expectations.embeddings:
-                speed = documents_tok_s(client, context, rerank="--reranking" in plan.flags)
+            context = slot_context(prover.target.props())
+            if expected.probes == ():  # a kind of model that we can't put to work
+                return {"context": context}
+            if expected.embeddings:
+                speed = documents_tok_s(client, context, rerank=expected.use == "rerank")
                 return {"prompt_tok_s": speed, "context": context}
-            chat = Chat(client)
+            chat, agent = Chat(client), expected.use == "agent"
             if name not in self._requests:
-                self._requests[name] = size_requests(
-                    chat, self.workload, context, agent=False, on_gpu=plan.device.is_gpu
-                )
+                sized = size_requests(chat, self.workload, context, agent=agent, on_gpu=on_gpu)
+                self._requests[name] = sized
             reading = time_requests(chat, self._requests[name], "both")
             return {
                 "prompt_tok_s": reading.prompt_tok_s,

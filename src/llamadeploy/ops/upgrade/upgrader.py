@@ -16,9 +16,10 @@ from llamadeploy.deploy.local.prepare.obtain_server import ServerFinder
 from llamadeploy.deploy.local.restorable import set_aside
 from llamadeploy.deploy.local.state import LocalRelease
 from llamadeploy.deploy.results import Status
+from llamadeploy.deploy.state.records import Proof
 from llamadeploy.errors import Failure, Interrupted, InvalidInput
 from llamadeploy.ops.bench.workload import Workload
-from llamadeploy.ops.tune.trial_servers import paused
+from llamadeploy.ops.tune.trial_servers import paused, without_agent_proof
 from llamadeploy.ops.upgrade import candidate
 from llamadeploy.ops.upgrade.comparison import Compared, Readings, Side, Verdict, compare_builds
 from llamadeploy.ops.upgrade.readings import Meter
@@ -123,18 +124,18 @@ def _move(
     force: bool,
 ) -> None:
     """Prove the new build, and measure fresh starts of both, each alone on the machine."""
-    reporter, old = backend.reporter, backend.deployment.require_running().plan
-    plans = {"old": set_aside(old), "new": set_aside(change.plan)}
+    reporter, serving = backend.reporter, backend.deployment.require_running()
+    plans = {"old": set_aside(serving.plan), "new": set_aside(change.plan)}
     with paused(backend) as servers:
         reporter.step(f"Proving llama.cpp {result.new}")
-        with _naming("new"), servers.run(plans["new"]):
-            pass
+        with _naming("new"), servers.run(plans["new"]) as proof:
+            _require_as_able(serving.proof, proof, reporter)
         quiet = servers.quietly()
         meter = Meter(quiet.context, workload)
 
         def measure(side: Side) -> Readings:
             reporter.step(f"Measuring the {side} build")
-            with _naming(side), quiet.run(plans[side]):
+            with _naming(side), quiet.run(without_agent_proof(plans[side])):
                 return meter.read(plans[side])
 
         result.comparison, result.pairs = compare_builds(measure, budget)
@@ -144,6 +145,20 @@ def _move(
             reporter.warn("The noise could hide a loss of over 5%. A quiet machine tells more.")
         reporter.step("Keeping the new build")
         transaction.replace(backend, change)
+
+
+def _require_as_able(old: Proof, new: Proof, reporter: Reporter) -> None:
+    """The proof asks only for what a server says that it can do, such as seeing."""
+    had, has = ({answer.proves for answer in proof.answers} for proof in (old, new))
+    if lost := sorted(filter(None, had - has)):
+        message = f"It serves the model without {' and '.join(lost)}."
+        raise Failure("model-unsupported", message, "Stay on the old build, or try a later one.")
+    if old.web_ui and not new.web_ui:
+        reporter.warn("The new build has no web UI.")
+    if not new.answers:
+        reporter.warn(
+            "With `probes: []` nothing is asked, so only memory and context are compared."
+        )
 
 
 @contextmanager
