@@ -10,6 +10,7 @@ import numpy as np
 
 _WIDTH, _SAID, _SEEN = 64, 31, 32  # `_SAID` marks a reply; from `_SEEN` on, the cues that were seen
 _EOS = 2
+_THOUGHT = "Let me see. "
 
 
 def json_call(name, **arguments):
@@ -41,8 +42,12 @@ def agent(call=json_call, **changes):
     ]
 
 
-def write(path, rules, template):
-    """`rules` are pairs of a cue and a reply. The last whose cue is in the prompt wins."""
+def write(path, rules, template, *, thinks=False):
+    """`rules` are pairs of a cue and a reply. The last whose cue is in the prompt wins.
+
+    One that `thinks` goes on doing so for as long as a <think> is open.
+    """
+    rules = [("<think>", _THOUGHT), ("</think>", _THOUGHT)] * thinks + rules
     cues = list(dict.fromkeys(cue for cue, _ in rules))
     own = list(dict.fromkeys(text for rule in rules for text in rule))
     tokens = ["<unk>", "<s>", "</s>", *(f"<0x{n:02X}>" for n in range(256)), "▁", *own]
@@ -55,6 +60,9 @@ def write(path, rules, template):
     for rank, (cue, reply) in enumerate(rules):
         embedding[tokens.index(reply), _SAID] = 1
         output[tokens.index(reply), _SEEN + 1 + cues.index(cue)] = 10.0**rank
+    if thinks:
+        embedding[tokens.index(_THOUGHT), _SAID] = 0
+        output[tokens.index(_THOUGHT), _SEEN + 1 : _SEEN + 3] = 1e12, -1.4e12
     output[_EOS, _SAID], output[_EOS, 0] = 1e20, 1e-3
 
     writer = gguf.GGUFWriter(path, "llama")

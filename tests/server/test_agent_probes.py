@@ -6,12 +6,14 @@ from contextlib import contextmanager
 import httpx
 import pytest
 from rig import llama, scripted
-from rig.scripted import agent, json_call
+from rig.scripted import agent, json_call, xml_call
 from rig.servers import serving
 
 from llamadeploy.errors import Failure
+from llamadeploy.plan.chat_template import mend
 from llamadeploy.report import Reporter
 from llamadeploy.server import agent_probes
+from llamadeploy.server.load import read_load
 from llamadeploy.server.probes import Probe
 
 QWEN, QWEN35 = "Qwen-Qwen2.5-7B-Instruct", "Qwen3.5-4B"
@@ -121,6 +123,19 @@ def test_a_fault_of_one_api_is_laid_at_that_api(server):
             client.http = httpx.Client(base_url=client.url, transport=fault, trust_env=False)
             failure = failure_of(client)
             assert failure.cause == cause and fault.path in failure.message
+
+
+@pytest.mark.parametrize(
+    "build", [llama.november, pytest.param(llama.b9222, marks=pytest.mark.slow)]
+)
+def test_a_model_that_never_stops_thinking_is_proven_in_few_tokens(tmp_path, build):
+    text = mend(llama.template(QWEN35).read_text()).text
+    always = text.replace("enable_thinking is defined and enable_thinking is false", "false")
+    model = scripted.write(tmp_path / "model.gguf", agent(xml_call), always, thinks=True)
+    with serving(build(), model, "-c", 4096, "-t", 1, "--metrics") as client:
+        assert agent_probes.prove_agent(client, Reporter())
+        generated = read_load(client, may_sleep=False).tokens_generated
+    assert 200 < generated < 500
 
 
 @pytest.mark.parametrize(("template", "drops"), [(QWEN, False), (QWEN35, True)])

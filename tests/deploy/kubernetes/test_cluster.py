@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import httpx
 import pytest
 import yaml
-from rig import ROOT, release, run
+from rig import ROOT, llama, release, run, scripted
 from rig import cluster as rig
 from rig.cli import ask, long_stream, wait_for
 from rig.hub import Hub
@@ -337,3 +337,16 @@ def test_every_gpu_profile_is_admitted_as_restricted(cluster, cli, site):
     del pod["spec"]["securityContext"]
     with pytest.raises(RuntimeError, match="violates PodSecurity"):
         site.kubectl(*check, input=json.dumps(pod))
+
+
+@pytest.mark.slow
+def test_uses_are_proven_in_a_pod(cli, site, models, tmp_path):
+    template = llama.template("Qwen3.5-4B").read_text()
+    coder = scripted.write(tmp_path / "coder.gguf", scripted.agent(scripted.xml_call), template)
+    files = {"coder": coder, "rerank": models.reranker, "odd": models.scrambled}
+    site.hub.publish("owner/repo", {f"{n}.gguf": path.read_bytes() for n, path in files.items()})
+    up = cli.json("up", site.profile("coder", "coder", use="agent", context=4096), *site.options)
+    assert (up["capabilities"], up["context"]) == (["chat", "tools", "agent"], 4096)
+    assert "mended copy" in cli.said and up["base_url"] == f"{up['url']}/v1"
+    assert cli.json("switch", site.profile("rerank", "rerank"))["capabilities"] == ["rerank"]
+    assert cli.json("switch", site.profile("odd", "odd", probes=[]))["unproven"]
