@@ -4,9 +4,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from llamadeploy import causes
+from llamadeploy.deploy import model_choice
+from llamadeploy.deploy.memory_plan import machine_for
 from llamadeploy.errors import Failure
+from llamadeploy.plan.memory.capacity import Capacity
 from llamadeploy.profile.loader import Loaded
 from llamadeploy.report import SILENT, Reporter, human_size
+from llamadeploy.settings import Settings, load_settings
 from llamadeploy.weights import adopt, cache, store
 from llamadeploy.weights.fetch import bytes_to_fetch
 from llamadeploy.weights.local_search import LocalWeights
@@ -15,15 +19,24 @@ from llamadeploy.weights.weight import Weight
 
 
 def pull(
-    loaded: Loaded, reporter: Reporter = SILENT, *, update: bool = False, dry_run: bool = False
+    loaded: Loaded,
+    reporter: Reporter = SILENT,
+    *,
+    update: bool = False,
+    dry_run: bool = False,
+    settings: Settings | None = None,
 ) -> tuple[Weight, ...]:
-    located = store.locate(
-        loaded.profile.sources(),
-        reporter,
-        optional=loaded.optional,
-        update=update,
-        record=not dry_run,
+    """Fetch what `up` would. `settings` say which device a repository's quant is chosen for."""
+
+    def room() -> Capacity:
+        return machine_for(loaded.profile, settings or load_settings()).room
+
+    resolve = model_choice.resolver(loaded, room, reporter)
+    _, located = model_choice.locate(
+        loaded, reporter, record=not dry_run, update=update, resolve=resolve
     )
+    model_choice.say_quant(located[0], reporter)
+    store.require_disk_space(sum(item.bytes_to_fetch for item in located))
     if not dry_run:
         return store.fetch(located, reporter)
     reporter.step(f"Would fetch {human_size(sum(item.bytes_to_fetch for item in located))}")
@@ -41,13 +54,11 @@ def pull_from(
     """Like `pull`, but it downloads only what is in none of `places`."""
     local = LocalWeights(places, reporter)
     try:
-        located = store.locate(
-            loaded.profile.sources(),
+        _, located = model_choice.locate(
+            loaded,
             reporter,
-            optional=loaded.optional,
-            update=update,
             record=not dry_run,
-            check_disk=False,
+            update=update,
             offline=lambda source, role: cache.find_pin(source, role) or local.pin(source, role),
         )
     except Failure as failure:

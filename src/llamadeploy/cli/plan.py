@@ -1,17 +1,20 @@
 """plan."""
 
 import re
+import shlex
 import sys
+from collections.abc import Sequence
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, get_args
 
 import typer
 
-from llamadeploy.cli import options, output
+from llamadeploy.cli import candidates, options, output
 from llamadeploy.errors import InvalidInput
 from llamadeploy.report import human_size
 
 if TYPE_CHECKING:
+    from llamadeploy.deploy.candidates import Candidate
     from llamadeploy.deploy.memory_plan import MemoryPlan
     from llamadeploy.plan.memory.assess import Assessment
 
@@ -30,7 +33,7 @@ Ram = Annotated[str | None, typer.Option("--ram", metavar="SIZE", help="Another 
 @app.command()
 def plan(
     context: typer.Context,
-    profile: options.ProfileSpec,
+    profile: Annotated[str | None, get_args(options.ProfileSpec)[1]] = None,
     overrides: options.Overrides = None,
     use: options.Use = None,
     name: options.Name = None,
@@ -41,22 +44,92 @@ def plan(
     ram: Ram = None,
     as_json: options.Json = False,
 ) -> None:
-    """Say whether a profile will fit, and how. It downloads only headers."""
-    from llamadeploy.deploy.memory_plan import plan_memory
+    """Say whether a profile will fit, and how. It downloads only headers.
+
+    With no profile, it ranks the built-in ones. With hf://owner/repo, it ranks those quants.
+    """
+    from llamadeploy.deploy.memory_plan import plan_memory, rank_built_ins
 
     cards = [] if vram is None else [_mib("--vram", size) for size in vram.split(",")]
     ram_mib = None if ram is None else _mib("--ram", ram)
     settings = options.settings_from(context)
-    loaded = options.load_profile(profile, options.with_use(overrides, use), settings)
+    overrides = options.with_use(overrides, use)
+    if profile is None:
+        ranked = rank_built_ins(
+            settings, overrides, output.reporter, vram_mib=cards, ram_mib=ram_mib
+        )
+        _show_built_ins(ranked, overrides, as_json=as_json)
+        if ranked and cards and not ram_mib:
+            output.reporter.warn("That machine's RAM is not checked; give it with --ram.")
+        return
+    loaded = options.load_profile(profile, overrides, settings)
     found = plan_memory(loaded, settings, output.reporter, vram_mib=cards, ram_mib=ram_mib)
     if as_json:
-        output.json_result({"profile": loaded.name, **_facts(found)})
+        output.json_result({"profile": loaded.name, **_facts(found), **_ranking(found)})
         return
+    if found.candidates:
+        candidates.show(found.candidates)
+        output.result(f"{_which_quant(found)}\n")
     if found.assessment:
         _show_pools(found.assessment, shared=found.capacity.shared)
     _show_settings(found)
     for line in _conclusion(found):
         output.result(line)
+
+
+def _show_built_ins(
+    ranked: Sequence["Candidate"], overrides: Sequence[str], *, as_json: bool
+) -> None:
+    for cause in dict.fromkeys(each.problem.cause for each in ranked if each.problem):
+        alike = {c.profile: c.problem for c in ranked if c.problem and c.problem.cause == cause}
+        why = next(iter(alike.values())).message
+        output.reporter.warn(f"Not ranked: {', '.join(alike)}. {why}")
+    message = _advice(ranked, overrides)
+    if as_json:
+        output.json_result({"candidates": [*map(candidates.facts, ranked)], "message": message})
+        return
+    if ranked:
+        candidates.show(ranked)
+    output.result(message)
+
+
+def _advice(ranked: Sequence["Candidate"], overrides: Sequence[str]) -> str:
+    another = "`llamadeploy plan hf://owner/repo` ranks the quants of any model."
+    if not ranked:
+        return f"No built-in profile is for that use. {another}"
+    judged = {each.profile: each.outlook.fits for each in ranked if each.outlook}
+    if not judged:
+        return "No model's header could be read."
+    if all(fits is None for fits in judged.values()):
+        return "Give that machine's memory with --vram or --ram, to see which of them fit."
+    among = "" if len(judged) == len(ranked) else "Of those that could be ranked, "
+    if not (best := next((name for name, fits in judged.items() if fits), None)):
+        return f"{among}{'none' if among else 'None'} fits. {another}"
+    command = shlex.join(["llamadeploy", "up", best, *(f"--set={each}" for each in overrides)])
+    return f"{among}{best} is the largest model that runs well: {command}"
+
+
+def _ranking(found: "MemoryPlan") -> dict[str, object]:
+    if not (found.candidates and found.model):
+        return {}
+    ranked = [*map(candidates.facts, found.candidates)]
+    return {"candidates": ranked, "model": str(found.model.exact_source)}
+
+
+def _which_quant(found: "MemoryPlan") -> str:
+    """Which of the ranked quants the rest of the output is about."""
+    from llamadeploy.deploy.model_choice import label, reason
+
+    assert found.model and found.model.pin
+    name, best = label(found.model.pin.files[0].name), found.candidates[0].outlook
+    if found.recorded:
+        again = f"`llamadeploy pull {found.model.source} --update` chooses again"
+        return f"`up` keeps {name}, which is on record; {again}. With {name}:"
+    if best and best.fits is False:
+        return f"None of them fits. With the smallest, {name}:"
+    if not found.capacity.known:
+        return f"With {name}:"
+    return f"`up` would take {name}, {reason(found.candidates)}. With {name}:"
 
 
 def _mib(option: str, text: str) -> int:

@@ -20,7 +20,13 @@ def pull(
     context: typer.Context,
     profile: options.ProfileSpec,
     overrides: options.Overrides = None,
-    update: Annotated[bool, typer.Option("--update", help="Follow a branch anew.")] = False,
+    use: options.Use = None,
+    update: Annotated[
+        bool, typer.Option("--update", help="Follow a branch anew, and choose its quant again.")
+    ] = False,
+    name: options.Name = None,
+    gpus: options.Gpus = None,
+    cpu: options.Cpu = None,
     # Text and not a Path, so that with --host it is the host's folder, and is not sent there.
     folders: Annotated[
         list[str] | None,
@@ -33,7 +39,8 @@ def pull(
     """Fetch and check a profile's weights, starting nothing."""
     from llamadeploy.artifacts import pull
 
-    loaded = options.load_profile(profile, overrides, options.settings_from(context))
+    settings = options.settings_from(context)
+    loaded = options.load_profile(profile, options.with_use(overrides, use), settings)
     facts = {}
     if folders:
         places = [paths.expand(folder).absolute() for folder in folders]
@@ -42,7 +49,9 @@ def pull(
         )
         facts["adopted"] = [asdict(each) for each in adopted]
     else:
-        weights = pull.pull(loaded, output.reporter, update=update, dry_run=dry_run)
+        weights = pull.pull(
+            loaded, output.reporter, update=update, dry_run=dry_run, settings=settings
+        )
     if as_json:
         output.json_result({"weights": [w.model_dump(mode="json") for w in weights], **facts})
     else:

@@ -4,13 +4,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from llamadeploy.deploy import device as devices
+from llamadeploy.deploy import model_choice
+from llamadeploy.deploy.candidates import Candidate, best_first
 from llamadeploy.deploy.local.deployment import LocalDeployment
 from llamadeploy.deploy.local.prepare import memory
 from llamadeploy.deploy.local.prepare.options import resolve
-from llamadeploy.errors import InvalidInput
+from llamadeploy.errors import Failure, InvalidInput
 from llamadeploy.host.detect import detect
 from llamadeploy.host.facts import Gpu, Host
 from llamadeploy.image import targets
+from llamadeploy.plan import ranking
 from llamadeploy.plan.auto import explain
 from llamadeploy.plan.auto.choose import Choice, choose
 from llamadeploy.plan.auto.explain import Setting
@@ -18,12 +21,15 @@ from llamadeploy.plan.memory.advice import Suggestion
 from llamadeploy.plan.memory.assess import Assessment
 from llamadeploy.plan.memory.capacity import Capacity, Card
 from llamadeploy.plan.plan import Device
+from llamadeploy.profile import catalog
 from llamadeploy.profile.gpu_count import gpus_named
-from llamadeploy.profile.loader import Loaded, load_and_report
+from llamadeploy.profile.loader import Loaded, load, load_and_report
 from llamadeploy.profile.schema import Profile
 from llamadeploy.report import SILENT, Reporter
 from llamadeploy.settings import Choices, Settings, load_settings
-from llamadeploy.weights import store
+from llamadeploy.weights import cache, store
+from llamadeploy.weights.quants import ask_each, list_quants
+from llamadeploy.weights.store import Located
 
 
 @dataclass(frozen=True)
@@ -37,6 +43,9 @@ class MemoryPlan:
     unknown: str | None = None  # why there is no verdict
     settings: Mapping[str, Setting] = field(default_factory=dict)  # by profile key
     choice: Choice | None = None
+    model: Located | None = None
+    candidates: tuple[Candidate, ...] = ()  # the quants of a whole repository, the best first
+    recorded: bool = False  # the quant is the one on record, which need not be today's best
 
     @property
     def fits(self) -> bool | None:
@@ -58,32 +67,111 @@ def plan_memory(
     """
     settings = settings or load_settings()
     loaded = load_and_report(loaded, settings, reporter)
-    profile, deployment, host = loaded.profile, LocalDeployment(settings.name), host or detect()
+    machine = machine_for(loaded.profile, settings, vram_mib, ram_mib, host)
+    repo = model_choice.open_repo(loaded)
+    if not repo:
+        return machine.plan(loaded, reporter)
+    pin = store.known_pin("model", repo)
+    recorded = bool(pin and (machine.device or not pin.reason))
+    try:
+        ranked = model_choice.rank(loaded, list_quants(repo), machine.room, reporter)
+    except Failure as failure:
+        if not (recorded or (not pin and cache.find_pin(repo, "model"))):
+            raise
+        reporter.warn(f"{failure.message} So only the quant that is known here is shown.")
+        ranked = []
+    if not recorded and ranked and ranked[0].model:
+        loaded = model_choice.with_source(loaded, "model", ranked[0].model.exact_source)
+    found = machine.plan(loaded, reporter)
+    return replace(
+        found, candidates=(*(ranked or [_candidate(str(repo), found)]),), recorded=recorded
+    )
+
+
+def rank_built_ins(
+    settings: Settings,
+    overrides: Sequence[str] = (),
+    reporter: Reporter = SILENT,
+    *,
+    vram_mib: Sequence[int] = (),
+    ram_mib: int | None = None,
+    host: Host | None = None,
+) -> list[Candidate]:
+    """The built-in profiles that suit a `use`, the best for the machine first."""
+    files = catalog.files_by_name(settings.profile_dirs)
+    names = [name for name, paths in files.items() if any(map(catalog.is_builtin, paths))]
+    profiles = []
+    for name in names:
+        own, loaded = (load(name, given, settings.profile_dirs) for given in ((), overrides))
+        if own.profile.generates == loaded.profile.generates and not own.profile.deprecated:
+            profiles.append(loaded)
+    host = host or detect()
+    machines = [machine_for(each.profile, settings, vram_mib, ram_mib, host) for each in profiles]
+
+    def judge(pair: tuple[Loaded, Machine]) -> Candidate:
+        loaded, machine = pair
+        return _candidate(loaded.name, machine.plan(loaded, SILENT))
+
+    if profiles:
+        reporter.step(f"Reading the headers of {len(profiles)} built-in profiles' models")
+    answers = ask_each(judge, list(zip(profiles, machines, strict=True)))
+    found = [
+        Candidate(loaded.name, problem=answer) if isinstance(answer, Failure) else answer
+        for loaded, answer in zip(profiles, answers, strict=True)
+    ]
+    return best_first(found, ranking.model_merit)
+
+
+@dataclass(frozen=True)
+class Machine:
+    """What a profile is planned for."""
+
+    room: Capacity
+    device: Device | None  # None for a machine that is only described
+    host: Host
+    deployment: LocalDeployment
+
+    def plan(self, loaded: Loaded, reporter: Reporter) -> MemoryPlan:
+        # Not recorded: asking must not pin a branch at today's commit.
+        loaded, located = model_choice.locate(loaded, reporter, record=False)
+        room = self.room
+        if self.device:
+            choice = memory.choose_here(loaded, located, self.device, self.host, self.deployment)
+        else:
+            choice = choose(memory.request_for(loaded, located, room))
+        found, unknown = choice.assessment, choice.unknown
+        if found and not found.short and found.pools[0].free_mib is None:
+            option = "--vram" if room.dedicated else "--ram"
+            unknown = f"that machine's size was not given ({option})"
+        suggestions = () if unknown else tuple(choice.suggestions())
+        size, settings = sum(item.weight.size for item in located), explain.settings(choice)
+        return MemoryPlan(room, size, found, suggestions, unknown, settings, choice, located[0])
+
+
+def machine_for(
+    profile: Profile,
+    settings: Settings,
+    vram_mib: Sequence[int] = (),
+    ram_mib: int | None = None,
+    host: Host | None = None,
+) -> Machine:
+    deployment, host = LocalDeployment(settings.name), host or detect()
     elsewhere = bool(vram_mib or ram_mib) or _is_foreign(settings.target, host)
     last = None if elsewhere else deployment.read().serving
     choices = resolve(settings, profile, last, switch=False).choices
     if elsewhere:
-        device, room = None, _described(profile, choices, host, vram_mib, ram_mib)
-    else:
-        device = Device()
-        if devices.wants_gpu(choices, profile, host):
-            native = bool(last and last.plan.server.runtime == "native") or choices.server_bin
-            device, _ = devices.on_this_host(choices, host, native=bool(native))
-        room = memory.capacity(device, host, deployment)
-    # Not recorded: asking must not pin a branch at today's commit.
-    located = store.locate(
-        profile.sources(), reporter, optional=loaded.optional, record=False, check_disk=False
-    )
-    size = sum(item.weight.size for item in located)
-    if device:
-        choice = memory.choose_here(loaded, located, device, host, deployment)
-    else:
-        choice = choose(memory.request_for(loaded, located, room))
-    found, unknown = choice.assessment, choice.unknown
-    if found and not found.short and found.pools[0].free_mib is None:
-        unknown = f"that machine's size was not given ({'--vram' if room.dedicated else '--ram'})"
-    suggestions = () if unknown else tuple(choice.suggestions())
-    return MemoryPlan(room, size, found, suggestions, unknown, explain.settings(choice), choice)
+        room = _described(profile, choices, host, vram_mib, ram_mib)
+        return Machine(room, None, host, deployment)
+    device = Device()
+    if devices.wants_gpu(choices, profile, host):
+        native = bool(last and last.plan.server.runtime == "native") or choices.server_bin
+        device, _ = devices.on_this_host(choices, host, native=bool(native))
+    return Machine(memory.capacity(device, host, deployment), device, host, deployment)
+
+
+def _candidate(name: str, found: MemoryPlan) -> Candidate:
+    assert found.choice and found.model
+    return Candidate(name, found.model, ranking.outlook_of(found.choice, found.model.weight.size))
 
 
 def _is_foreign(name: str | None, host: Host) -> bool:

@@ -25,6 +25,7 @@ class RemoteFile(BaseModel):
 class Pin(BaseModel):
     commit: str
     files: tuple[RemoteFile, ...]  # none: the Hub said that they are gone
+    reason: str | None = None  # if it was chosen for this machine, from a repository's quants
 
 
 class Blob(BaseModel):
@@ -37,6 +38,7 @@ class Blob(BaseModel):
 class CacheIndex(BaseModel):
     format: int = 1
     pins: dict[str, Pin] = {}
+    projectors: dict[str, str | None] = {}  # a model's file -> that of its projector, if any
     blobs: dict[Path, Blob] = {}
 
     def note(self, blob: Path, sha256: str, *, fetched: bool) -> Blob:

@@ -82,6 +82,17 @@ def quant_of(name: str) -> str | None:
     return next(reversed([found[0] for found in _QUANT.finditer(name)]), None)
 
 
+def named_bits(name: str) -> int | None:
+    """The bits that a quant is named for: 3 for `IQ3_XS`."""
+    found = re.search(r"\d+", (quant_of(name) or "").rpartition("-")[2])
+    return int(found[0]) if found else None
+
+
+def is_old_kind(name: str) -> bool:
+    """Whether it is a quant from before the K-quants, which do more with as many bits."""
+    return bool(re.search(r"(?<![it])q[45]_[01]", (quant_of(name) or "").lower()))
+
+
 def shortest_source(repo: HubSource, name: str, listing: Collection[str]) -> HubSource:
     """A model's source as a user would type it: by its quant, if that means no other file."""
     by_quant = HubSource(repo.repo, repo.revision, quant=quant_of(name))

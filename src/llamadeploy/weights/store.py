@@ -33,6 +33,13 @@ class Located:
     pin: Pin | None = None
 
     @property
+    def exact_source(self) -> Source:
+        """The source that can mean no other file."""
+        if isinstance(self.source, Path) or not self.pin:
+            return self.source
+        return HubSource(self.source.repo, self.pin.commit, self.pin.files[0].name)
+
+    @property
     def bytes_to_fetch(self) -> int:
         if isinstance(self.source, Path):
             return 0

@@ -26,6 +26,7 @@ from llamadeploy.artifacts.bundle.manifest import (
     is_safe,
     require_name,
 )
+from llamadeploy.deploy import model_choice
 from llamadeploy.deploy.local.prepare.obtain_server import ServerFinder
 from llamadeploy.errors import Failure, InvalidInput
 from llamadeploy.profile.audit import files_within, require_files
@@ -78,6 +79,7 @@ def create(
     elif "image" in settings.explicit:
         message = "--image and --no-image can't both be chosen."
         raise InvalidInput("invalid-usage", message, "Give only one.")
+    loaded = model_choice.settle(loaded, None, reporter, record=not options.dry_run)
     located = store.locate(
         loaded.profile.sources(), reporter, optional=loaded.optional, record=not options.dry_run
     )
@@ -218,6 +220,8 @@ def _resolved(
     values = loaded.profile.as_values()
     if "draft" in loaded.profile.sources() and all(weight.role != "draft" for weight in weights):
         del values["draft"]  # a built-in's, which is gone from the Hub
+    if model_choice.wants_projector(loaded):
+        values["mmproj"] = None  # it has none
     if name != loaded.name:
         values.setdefault("alias", loaded.name)
     if not finder.target.archs:

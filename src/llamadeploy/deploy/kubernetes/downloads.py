@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from urllib.parse import quote, urlsplit
 
+from llamadeploy.deploy import model_choice
 from llamadeploy.errors import InvalidInput
 from llamadeploy.plan.kubernetes import Download
 from llamadeploy.plan.plan import Plan
@@ -15,8 +16,17 @@ from llamadeploy.weights.source import SMOLLM, HubSource, Role, shard_names
 from llamadeploy.weights.store import Located
 
 
+def settle(loaded: Loaded, reporter: Reporter, *, ask_hub: bool) -> Loaded:
+    """Give it its repository's projector. No quant is chosen, as the nodes' memory is unknown."""
+    _hub_sources(loaded)
+    if ask_hub:
+        return model_choice.settle(loaded, None, reporter, record=True)
+    return model_choice.settle_offline(loaded, reporter)
+
+
 def locate(loaded: Loaded, reporter: Reporter, *, ask_hub: bool) -> list[Located]:
     sources = _hub_sources(loaded)
+    model_choice.refuse_local_choice(loaded)
     if ask_hub:
         return store.locate(sources, reporter, optional=loaded.optional, check_disk=False)
     found = []

@@ -13,7 +13,7 @@ from llamadeploy.deploy.local.diagnosis import diagnosis_of, keep_log
 from llamadeploy.deploy.local.engine_restart import EngineWatch
 from llamadeploy.deploy.local.gateway import in_free_lane
 from llamadeploy.deploy.local.port import port_claimed, require_port
-from llamadeploy.deploy.local.prepare import dry_run, notices, steps
+from llamadeploy.deploy.local.prepare import dry_run, memory, notices, steps
 from llamadeploy.deploy.local.prepare.options import ADDRESS, ResolvedOptions
 from llamadeploy.deploy.local.restorable import require_startable
 from llamadeploy.deploy.local.router.switch import switch_to
@@ -60,6 +60,8 @@ class LocalBackend(Backend[LocalRelease, Change]):
 
     def prepare(self, loaded: Loaded, *, switch: bool, force: bool) -> Change:
         resolved, setup = self.set_up(loaded.profile, switch=switch)
+        host = setup.finder.host
+        loaded = memory.settle(loaded, setup.device, host, self.deployment, self.reporter)
         checked = steps.fit_and_check(self.context, loaded, setup, force=force)
         plan = checked.fetch(self.reporter)
         return self.change_to(plan, resolved, force=force, checked=checked)

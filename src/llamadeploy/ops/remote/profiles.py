@@ -7,11 +7,13 @@ from typing import Any
 
 import yaml
 
+from llamadeploy.deploy import model_choice
 from llamadeploy.ops.remote.uploads import Uploads
 from llamadeploy.profile import catalog, file_keys, loader
 from llamadeploy.profile.audit import files_within
 from llamadeploy.profile.file_keys import NamedFile, Values
 from llamadeploy.profile.imports.imported import Imported
+from llamadeploy.profile.loader import Loaded
 from llamadeploy.support import yamlfile
 from llamadeploy.support.userfile import Unquoted
 
@@ -36,6 +38,23 @@ def _pack_spec(
         return spec  # the host may know the name
     # Here, so that an error names the user's own file, and comes before any host is touched.
     loaded = loader.load(spec, overrides, user_dirs)
+    packed = _pack_layers(spec, loaded, user_dirs, uploads)
+    if "model" not in loaded.profile.local_sources():
+        return packed
+    # The model's copy has a folder to itself, so the host could not find what is beside it here.
+    projector = model_choice.settle_offline(loaded, uploads.reporter).profile.mmproj
+    if not projector or loaded.profile.mmproj:
+        return packed
+    values = {"extends" if loaded.path else "model": _from_a_copy(packed, uploads)}
+    values["mmproj"] = uploads.beside(uploads.add_weights(Path(projector), "mmproj"))
+    return uploads.add_text(f"{loaded.name}.yaml", _dump(values))
+
+
+def _from_a_copy(spec: str, uploads: Uploads) -> str:
+    return uploads.beside(spec) if "/" in spec else spec
+
+
+def _pack_layers(spec: str, loaded: Loaded, user_dirs: Sequence[Path], uploads: Uploads) -> str:
     profile = loaded.profile
     used = {*profile.local_sources().values(), *(file.path for file in profile.other_files())}
     if not loaded.path:
@@ -57,7 +76,7 @@ def _pack_spec(
             values, name = yamlfile.read(path, _CAUSE).values, path.name
         values = _pack_files(values, path.parent, uploads, used, in_copy=True)
         if below:
-            values["extends"] = uploads.beside(below) if "/" in below else below
+            values["extends"] = _from_a_copy(below, uploads)
         below = uploads.add_text(name, _dump(values))
     return below or spec
 

@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from llamadeploy import causes
 from llamadeploy.deploy import device as devices
+from llamadeploy.deploy import model_choice
 from llamadeploy.deploy.local.deployment import Context, LocalDeployment
 from llamadeploy.deploy.local.prepare import memory, network, preflight
 from llamadeploy.deploy.local.prepare.obtain_server import ServerFinder
@@ -120,12 +121,12 @@ def assume_plan(
     """Like `prepare`, with the weights and the server as they are expected to be."""
     deployment, reporter = context.deployment, context.reporter
     look_around = bool(server) or not context.settings.target
+    choice = _choose(context, loaded, setup, look_around=look_around, refuse=bool(server))
     weights = [
         store.expected(role, source)
-        for role, source in loaded.profile.sources().items()
+        for role, source in choice.request.profile.sources().items()
         if not (role == loaded.optional and store.known_gone(role, source))
     ]
-    choice = _choose(context, loaded, setup, look_around=look_around, refuse=bool(server))
     server = server or setup.finder.assume(setup.runtime, look_around=look_around)
     site = setup.site(context, server, weights)
     sketch = make_plan(loaded.name, choice.profile, weights, site, dialect.ANY)
@@ -145,15 +146,21 @@ def _choose(
     profile, device, host = loaded.profile, setup.device, setup.finder.host
     places_experts = profile.experts == "auto" and device.is_gpu
     why = "The card's size is not known."
-    if look_around and (profile.auto or places_experts or refuse):
+    picks_quant = model_choice.open_repo(loaded)
+    if not look_around:
+        model_choice.refuse_local_choice(loaded)
+        loaded = model_choice.settle_offline(loaded, reporter)
+    elif profile.auto or places_experts or picks_quant or refuse:
         try:
-            sources = profile.sources()
+            loaded = memory.settle(loaded, device, host, deployment, reporter, record=False)
+            sources = loaded.profile.sources()
             located = store.locate(
                 sources, SILENT, optional=loaded.optional, record=False, check_disk=False
             )
             return memory.fit(loaded, located, device, host, deployment, reporter, force=True)
         except Failure as failure:
-            if refuse and failure.cause in causes.NEEDS_A_PERSON:
+            no_model = picks_quant and failure.cause not in causes.HUB_NOT_ASKED
+            if refuse and (no_model or failure.cause in causes.NEEDS_A_PERSON):
                 raise
             why = failure.message
             if profile.auto and not places_experts:

@@ -3,7 +3,9 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 
+from llamadeploy.deploy import model_choice
 from llamadeploy.deploy.device import select_gpus
 from llamadeploy.deploy.local.deployment import LocalDeployment
 from llamadeploy.deploy.local.prepare import gpu_errors
@@ -25,6 +27,20 @@ from llamadeploy.support.files import short_hash
 from llamadeploy.weights.store import Located, headers
 
 _OR_FORCE = "To try it as it is, pass --force."
+
+
+def settle(
+    loaded: Loaded,
+    device: Device,
+    host: Host,
+    deployment: LocalDeployment,
+    reporter: Reporter,
+    *,
+    record: bool = True,
+) -> Loaded:
+    """Choose its quant for this machine and find its projector, where it leaves those open."""
+    room = partial(capacity, device, host, deployment)
+    return model_choice.settle(loaded, room, reporter, record=record)
 
 
 def fit(
