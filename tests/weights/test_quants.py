@@ -137,7 +137,7 @@ def test_no_quant_is_chosen_for_a_machine_that_cannot_be_seen(cli, hub, chosen_h
         cli("pull", SOURCE, "--cpu")
     for command in (
         ["bundle", "create", SOURCE, "--target", "sm_86", "--no-image"],
-        ["render", SOURCE, "--format", "kubernetes", "--target", "sm_86", "--pin"],
+        ["render", SOURCE, "--format", "k8s", "--target", "sm_86", "--pin"],
     ):
         report = cli.fails(*command)
         assert report["cause"] == "quant-ambiguous" and f"plan {SOURCE} --vram" in report["fix"]
