@@ -157,6 +157,14 @@ def test_a_pin_of_an_earlier_release_holds_with_or_without_the_hub(cli, hub):
     assert cli.json("pull", SOURCE)["weights"] == before
 
 
+@pytest.mark.slow
+def test_without_the_hub_the_one_cached_quant_is_taken_aloud(cli, hub):
+    source = f"hf://{REPO}@{hub.publish(REPO, SMALL)}"
+    cached = cli.json("pull", f"{source}:Q4_K_M")["weights"][0]["files"]
+    assert cli.json("pull", source, HF_ENDPOINT=NOWHERE)["weights"][0]["files"] == cached
+    assert "means m-Q4_K_M.gguf, which is in the cache" in cli.said
+
+
 def test_a_dry_run_names_the_quant_and_refuses_what_up_would(cli, hub):
     hub.publish(REPO, quants.write(cli.folder / "a", "llama3-8b", ["Q3_K_M", "Q4_K_M"], layers=2))
     shown = cli("up", SOURCE, "--dry-run", *on_cpu())

@@ -68,6 +68,7 @@ def pull_from(
                 f"{failure.fix} Or serve your file where it is: --set model=PATH."
             )
         raise
+    model_choice.say_quant(located[0], reporter)
     adopted = adopt.adopt(located, local, dry_run=dry_run)
     names = {each.name for each in adopted}
     missing = sum(

@@ -67,7 +67,7 @@ def plan(
     if as_json:
         output.json_result({"profile": loaded.name, **_facts(found), **_ranking(found)})
         return
-    if found.candidates:
+    if len(found.candidates) > 1:
         candidates.show(found.candidates)
         output.result(f"{_which_quant(found)}\n")
     if found.assessment:

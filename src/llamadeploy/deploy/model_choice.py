@@ -37,9 +37,8 @@ def settle(loaded: Loaded, room: Room | None, reporter: Reporter, *, record: boo
         refuse_local_choice(loaded)
     resolve = resolver(loaded, room, reporter) if room else hub.resolve
     source = loaded.profile.sources()["model"]
-    (model,) = store.locate(
-        {"model": source}, reporter, record=record, check_disk=False, resolve=resolve
-    )
+    find = partial(store.locate, record=record, check_disk=False, offline=_cached(reporter))
+    (model,) = find({"model": source}, reporter, resolve=resolve)
     say_quant(model, reporter)
     if repo and not record and not store.known_pin("model", repo):
         loaded = with_source(loaded, "model", model.exact_source)
@@ -61,9 +60,10 @@ def locate(
     record: bool,
     update: bool = False,
     resolve: store.Resolver = hub.resolve,
-    offline: store.PinFinder = cache.find_pin,
+    offline: store.PinFinder | None = None,
 ) -> tuple[Loaded, list[Located]]:
     """Like `store.locate` for all of a profile's weights, with the projector that it may gain."""
+    offline = offline or _cached(reporter)
     find = partial(
         store.locate, reporter=reporter, record=record, check_disk=False, offline=offline
     )
@@ -144,6 +144,21 @@ def resolver(loaded: Loaded, room: Room, reporter: Reporter) -> store.Resolver:
         return best.model.pin.model_copy(update={"reason": reason(ranked)})
 
     return resolve
+
+
+def _cached(reporter: Reporter) -> store.PinFinder:
+    """What stands in for a Hub that can't be asked. It need not hold the best quant."""
+
+    def find(source: HubSource, role: Role) -> Pin | None:
+        pin = cache.find_pin(source, role)
+        if pin and role == "model" and source.names_only_a_repo:
+            reporter.warn(
+                f"The Hub could not be asked, so {source} means {pin.files[0].name}, which is in "
+                f"the cache. `llamadeploy pull {source} --update` chooses among all its quants."
+            )
+        return pin
+
+    return find
 
 
 def reason(ranked: Sequence[Candidate]) -> str:
