@@ -8,6 +8,7 @@ import subprocess
 import sys
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 
 import httpx
 import pynvml
@@ -27,7 +28,11 @@ from llamadeploy.plan.plan import Device, Endpoint, Plan, Server
 from llamadeploy.server import log as server_log
 from llamadeploy.server.requests_log import Request
 
-BUILDS = [llama.november, pytest.param(llama.b9222, marks=pytest.mark.slow)]
+BUILDS = [
+    llama.november,
+    pytest.param(llama.b9222, marks=pytest.mark.slow),
+    pytest.param(None, marks=[pytest.mark.slow, pytest.mark.engine], id="image"),
+]
 PLAN = Plan(
     name="default",
     profile="model",
@@ -59,8 +64,11 @@ def toy(cli, monkeypatch, name="toy", shape=None):
 
 
 def stage_on(cli, build, **keys):
-    stage = Stage(cli, "native")
-    stage.options[1], stage.old = build(), stage.profile("old", **keys)
+    """With no build, the newer one under Docker."""
+    stage = Stage(cli, "native" if build else "docker")
+    stage.old = stage.profile("old", **keys)
+    if build:
+        stage.options[1] = build()
     return stage
 
 
@@ -188,6 +196,17 @@ def test_what_the_start_on_a_gpu_shows(log, flags, expected):
         *in_start.vector_instructions(plan, text, Host(cpu_flags={"avx2"})),
     ]
     assert kinds(found) == expected
+
+
+def test_only_the_latest_start_on_the_plans_own_gpus_counts(tmp_path):
+    def seen(ids):
+        plan = PLAN.model_copy(update={"device": Device(count=1, ids=ids)})
+        return kinds(Look(deployment, plan, hosts.host(tmp_path, "mixed")).in_log())
+
+    lines = (gpu_log(cache="CPU", more=CONVERTS) + "\n" + gpu_log()).splitlines()
+    runtime = SimpleNamespace(log=lambda: lines, pids=lambda: [os.getpid()])
+    deployment = SimpleNamespace(runtime_of=lambda plan: runtime)
+    assert (seen(("0",)), seen(("1",))) == ([], ["ptx-compiled"])
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,9 @@ from dataclasses import replace
 from itertools import count, product
 
 import pytest
-from rig import images, llama, run, scripted
+from rig import images, llama, release, run, scripted, shapes, ssh
 from rig.cli import ask, cut_off
-from rig.faults import Stage
+from rig.faults import Stage, toy
 from rig.marks import native_only
 from rig.traffic import Traffic
 
@@ -74,6 +74,12 @@ def test_noise_seldom_blocks_and_a_real_loss_mostly_does():
 @pytest.mark.parametrize(("budget", "pairs"), [(1, 3), (110, 5), (1000, 8)])
 def test_an_unclear_figure_gets_more_pairs_while_there_is_time(budget, pairs):
     assert judged("prompt_tok_s", 100, 95, jitter=0.1, budget=budget) == ("unclear", pairs)
+
+
+def test_no_noise_lets_half_the_speed_through():
+    speeds = iter([100, 20, 90, 100, 100, 60])  # old, new, new, old, old, new
+    (row,), _ = compare_builds(lambda side: {("m", "prompt_tok_s"): next(speeds)}, 0)
+    assert row.at_most > 1 and row.verdict == "worse"
 
 
 def test_respelt_flags_are_those_that_the_profile_would_get():
@@ -209,7 +215,7 @@ def test_with_no_option_it_leaves_a_pinned_build_for_the_default(cli, stage, git
 def test_a_router_behind_a_gateway_drops_no_request(cli, models):
     stage = Stage(cli, "native", gateway=True)
     stage.options[1] = llama.b9222()
-    small = {"context": 128, "threads": 1}
+    small = {"context": 256, "threads": 1}
     embed = cli.profile("embed", model=models.minilm, **small)
     rerank = cli.profile("rerank", model=models.reranker, **small)
     cli(
@@ -290,3 +296,28 @@ def test_from_one_image_to_another(cli):
     rows = {row["figure"]: row for row in report["comparison"]}
     assert rows["context"]["verdict"] == "worse" and "ram_mib" in rows
     assert cli.json("rollback")["server"] == first and stage.settled() == "old"
+
+
+@pytest.mark.slow
+def test_a_deployment_of_the_previous_release(cli, stage):
+    release.cli_like(cli)("up", stage.old, *stage.options, "--auth")
+    stage.key = (cli.deployment / "api-key").read_text().strip()
+    assert cli.json("upgrade", "--server-bin", llama.november(), "--force", *QUICK)["kept"]
+    assert cli.json("status")["llama_build"] == 12651 and stage.settled() == "old"
+    assert cli.json("rollback")["llama_build"] == 9222
+
+
+@pytest.mark.slow
+def test_on_another_host(tmp_path):
+    with ssh.laboratory(tmp_path) as lab:
+        box, cli = lab.add_box("one"), lab.cli("upgrade")
+        box.lend_libraries()
+        for name, flags in (("old", ""), ("new", ""), ("shorter", "-c 256")):
+            (box.home / name).write_text(f'#!/bin/sh\nexec {llama.november()} "$@" {flags}')
+            (box.home / name).chmod(0o755)
+        keys = {"model": toy(), "context": 512, "threads": 1, "probes": [shapes.PROBE]}
+        cli("up", cli.profile("toy", **keys), "--server-bin", "~/old", "--cpu", "--host", "one")
+        upgrade_to = ["upgrade", *QUICK, "--host", "one", "--server-bin"]
+        assert "WORSE" in cli(*upgrade_to, "~/shorter", code=1).stdout
+        found = cli.json(*upgrade_to, "~/new", "--force")
+        assert found["kept"] and found["server"] == str(box.home / "new")

@@ -17,6 +17,7 @@ Verdict = Literal["no-worse", "unclear", "worse"]
 Readings = Mapping[tuple[str, str], float]
 
 TOLERANCE = 0.05
+_TOO_LOW_TO_RISK = 0.75  # of a speed, which the last pair has still left unclear
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,13 @@ def compare_builds(
         clear = "worse" in verdicts or "unclear" not in verdicts
         if clear or (clock() - start) * (pairs + 1) / pairs > budget:
             break
-    return tuple(rows), pairs
+    return tuple(map(_settled, rows)), pairs
+
+
+def _settled(row: Compared) -> Compared:
+    """On a very noisy machine, even half the speed may not be told from the noise."""
+    risky = row.verdict == "unclear" and row.ratio < _TOO_LOW_TO_RISK
+    return row.model_copy(update={"verdict": "worse"}) if risky else row
 
 
 def _rows(old: Sequence[Readings], new: Sequence[Readings]) -> list[Compared]:

@@ -1,5 +1,6 @@
 """Measuring each model of a running trial. Both builds get the same requests."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from llamadeploy.deploy.local.deployment import Context
@@ -24,6 +25,7 @@ _SHORT_ANSWER = 2  # tokens, where only the prompt matters
 class Meter:
     context: Context
     workload: Workload
+    agents: Collection[str]  # the profiles that get an agent's workload
     _requests: dict[str, Requests] = field(default_factory=dict)  # as the first trial sized them
 
     def read(self, plan: Plan) -> Readings:
@@ -52,7 +54,7 @@ class Meter:
             if expected.embeddings:
                 speed = documents_tok_s(client, context, rerank=expected.use == "rerank")
                 return {"prompt_tok_s": speed, "context": context}
-            chat, agent = Chat(client), expected.use == "agent"
+            chat, agent = Chat(client), plan.profile in self.agents
             if name not in self._requests:
                 sized = size_requests(chat, self.workload, context, agent=agent, on_gpu=on_gpu)
                 self._requests[name] = sized

@@ -131,12 +131,14 @@ def _move(
         with _naming("new"), servers.run(plans["new"]) as proof:
             _require_as_able(serving.proof, proof, reporter)
         quiet = servers.quietly()
-        meter = Meter(quiet.context, workload)
+        agents = {part.profile for part in serving.plan.parts if part.expectations.use == "agent"}
+        meter = Meter(quiet.context, workload, agents)
 
         def measure(side: Side) -> Readings:
             reporter.step(f"Measuring the {side} build")
-            with _naming(side), quiet.run(without_agent_proof(plans[side])):
-                return meter.read(plans[side])
+            plan = without_agent_proof(plans[side])
+            with _naming(side), quiet.run(plan):
+                return meter.read(plan)
 
         result.comparison, result.pairs = compare_builds(measure, budget)
         if result.having("worse") and not force:
