@@ -1,5 +1,6 @@
 """`up` with nothing set, against a command tuned by hand and against llama-server's own --fit."""
 
+import json
 import random
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
@@ -175,9 +176,10 @@ def step_down(stage):
         up = cli.start("up", profile, "--server-bin", site.server, *site.device, "--json")
         assert any("Context: " in line for line in up.stderr)
         with _leaving(site, 10_400):
-            idle, (_, cli.said) = site.free_mib(), up.communicate()
+            idle = site.free_mib()
+            report, cli.said = up.communicate()
             measure = "`up`, when another program takes 1,600 MiB after the plan is made"
-            yield _served(measure, cli, cli.json("status"), idle - site.free_mib())
+            yield _served(measure, cli, json.loads(report), idle - site.free_mib())
     cli("down")
 
 
