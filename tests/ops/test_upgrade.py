@@ -1,14 +1,17 @@
 """`upgrade`: its reasoning on scripted figures, and its moves between the two real builds."""
 
 import random
+import re
 import signal
 from dataclasses import replace
+from functools import partial
 from itertools import count, product
+from unittest import mock
 
 import pytest
 from rig import images, llama, release, run, scripted, shapes, ssh
 from rig.cli import ask, cut_off
-from rig.faults import Stage, toy
+from rig.faults import Stage
 from rig.marks import native_only
 from rig.traffic import Traffic
 
@@ -107,6 +110,14 @@ def stage(cli, monkeypatch):
     for name in ("XDG_CACHE_HOME", "DOCKER_HOST", "LLAMADEPLOY_START_AT_BOOT"):
         monkeypatch.setenv(name, cli.env[name])
     return stage
+
+
+def roomy_toy(folder):
+    """With a context of 512, which a build could be made to shorten."""
+    shape = partial(shapes.dense, "llama", 512, 256, 4, 1, 1000, 512)
+    with mock.patch.dict(shapes.SHAPES, toy=shape):
+        model = shapes.write(folder / "toy.gguf", "toy", layers=1, filled=True)
+    return {"model": model, "context": 512, "parallel": 1, "threads": 1, "probes": [shapes.PROBE]}
 
 
 def wrapped(cli, *flags):
@@ -284,17 +295,18 @@ def test_it_can_be_cut_off_at_each_write_of_the_state(cli, gateway):
 @pytest.mark.engine
 def test_from_one_image_to_another(cli):
     stage = Stage(cli, "docker")
+    stage.old = cli.profile("old", **roomy_toy(cli.folder))
     first = stage.up()["server"]
-    entry = 'ENTRYPOINT ["/bin/sh", "-c", "exec /app/llama-server \\"$@\\" -c 512", "-"]'
-    longer = images.derive(first, "llamadeploy-test/longer", entry)
+    entry = 'ENTRYPOINT ["/bin/sh", "-c", "exec /app/llama-server \\"$@\\" -c 256", "-"]'
+    shorter = images.derive(first, "llamadeploy-test/shorter", entry)
     other = images.derive(first, "llamadeploy-test/other", "ENV OTHER=1")
     cut_off(cli.start("upgrade", "--image", other, *QUICK), "Measuring the new", signal.SIGINT)
     assert stage.settled() == "old" and cli.json("status")["server"] == first
 
-    assert cli.json("upgrade", "--image", longer, "--force", *QUICK)["server"].startswith(longer)
-    report = cli.fails("upgrade", "--image", other, *QUICK)
+    report = cli.fails("upgrade", "--image", shorter, *QUICK)
     rows = {row["figure"]: row for row in report["comparison"]}
     assert rows["context"]["verdict"] == "worse" and "ram_mib" in rows
+    assert cli.json("upgrade", "--image", other, "--force", *QUICK)["server"].startswith(other)
     assert cli.json("rollback")["server"] == first and stage.settled() == "old"
 
 
@@ -315,9 +327,10 @@ def test_on_another_host(tmp_path):
         for name, flags in (("old", ""), ("new", ""), ("shorter", "-c 256")):
             (box.home / name).write_text(f'#!/bin/sh\nexec {llama.november()} "$@" {flags}')
             (box.home / name).chmod(0o755)
-        keys = {"model": toy(), "context": 512, "threads": 1, "probes": [shapes.PROBE]}
-        cli("up", cli.profile("toy", **keys), "--server-bin", "~/old", "--cpu", "--host", "one")
+        toy = cli.profile("toy", **roomy_toy(lab.laptop))
+        cli("up", toy, "--server-bin", "~/old", "--cpu", "--host", "one")
         upgrade_to = ["upgrade", *QUICK, "--host", "one", "--server-bin"]
-        assert "WORSE" in cli(*upgrade_to, "~/shorter", code=1).stdout
+        table = cli(*upgrade_to, "~/shorter", code=1).stdout
+        assert re.search(r"Context of a slot +512 +256 .* WORSE", table)
         found = cli.json(*upgrade_to, "~/new", "--force")
         assert found["kept"] and found["server"] == str(box.home / "new")

@@ -26,7 +26,8 @@ class Meter:
     context: Context
     workload: Workload
     agents: Collection[str]  # the profiles that get an agent's workload
-    _requests: dict[str, Requests] = field(default_factory=dict)  # as the first trial sized them
+    # By model, as its first trial sized them: the timed requests, and those that test the cache.
+    _work: dict[str, tuple[Requests, AgentTurn]] = field(default_factory=dict)
 
     def read(self, plan: Plan) -> Readings:
         if not plan.models:
@@ -55,23 +56,28 @@ class Meter:
                 speed = documents_tok_s(client, context, rerank=expected.use == "rerank")
                 return {"prompt_tok_s": speed, "context": context}
             chat, agent = Chat(client), plan.profile in self.agents
-            if name not in self._requests:
+            if name not in self._work:
                 sized = size_requests(chat, self.workload, context, agent=agent, on_gpu=on_gpu)
-                self._requests[name] = sized
-            reading = time_requests(chat, self._requests[name], "both")
+                self._work[name] = sized, _two_turns(sized)
+            requests, conversation = self._work[name]
+            reading = time_requests(chat, requests, "both")
             return {
                 "prompt_tok_s": reading.prompt_tok_s,
                 "generation_tok_s": reading.generation_tok_s,
-                "cache_reuse_percent": _cache_reuse(chat, self._requests[name]),
+                "cache_reuse_percent": _cache_reuse(chat, conversation),
                 "context": context,
             }
 
 
-def _cache_reuse(chat: Chat, requests: Requests) -> float:
-    """The percentage of a conversation's second prompt that the server need not read."""
+def _two_turns(requests: Requests) -> AgentTurn:
     first = requests.prompts[0] if isinstance(requests, AgentTurn) else str(requests.content())
-    _, second = AgentTurn((first, "Go on."), requests.prompt_tokens, _SHORT_ANSWER).run(chat)
-    return 100 * second.cached_tokens / (second.prompt_tokens or requests.prompt_tokens)
+    return AgentTurn((first, "Go on."), requests.prompt_tokens, _SHORT_ANSWER)
+
+
+def _cache_reuse(chat: Chat, conversation: AgentTurn) -> float:
+    """The percentage of the second prompt that the server need not read."""
+    _, second = conversation.run(chat)
+    return 100 * second.cached_tokens / (second.prompt_tokens or conversation.prompt_tokens)
 
 
 def _memory(pids: list[int], plan: Plan) -> dict[str, float]:

@@ -18,6 +18,8 @@ from llamadeploy.server import log as server_log
 from llamadeploy.server import requests_log, router
 from llamadeploy.support.threads import in_background
 
+_START_LINES, _LATEST_LINES = 5000, 10_000  # of a log that may have hundreds of thousands
+
 
 @dataclass(frozen=True)
 class Look:
@@ -65,7 +67,8 @@ class Look:
         ]
 
     def _of_model(self, plan: Plan, lines: Sequence[str]) -> Iterator[Finding]:
-        log, requests = "\n".join(lines), requests_log.answered(lines)
+        log = "\n".join(lines[:_START_LINES])
+        requests = requests_log.answered(lines[-_LATEST_LINES:])
         yield from in_start.placement(plan, log)
         yield from in_start.vector_instructions(plan, log, self.host)
         if not plan.expectations.embeddings:
@@ -76,7 +79,7 @@ class Look:
         if gpus := self._gpus():
             read = (code for code in map(machine_code_of, self._pids()) if code is not None)
             # The log's list counts PTX too, so it shows only some of the builds that need it.
-            archs = next(read, server_log.cuda_archs("\n".join(log)))
+            archs = next(read, server_log.cuda_archs("\n".join(log[:_START_LINES])))
             yield from in_start.ptx(self.plan, archs, gpus, self.host)
 
     def _pids(self) -> list[int]:
