@@ -97,6 +97,9 @@ def preview(settings: Settings, reporter: Reporter = SILENT) -> Upgrade:
     context = LocalBackend(settings, reporter).context
     serving = _proven(context.deployment)
     found = candidate.find(context, serving, ServerFinder.preview)
+    if origin := found.server.origin:
+        compiled = f", and be compiled: {origin.compile_time}" if origin.compile_time else ""
+        reporter.step(f"It would come from {origin.source}{compiled}")
     return _between(serving, found.server, found.build)
 
 
