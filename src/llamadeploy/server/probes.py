@@ -132,7 +132,8 @@ def prove_custom(client: Client, probe: Probe) -> Answer:
         answer = _generate(client, "/completion", body)["content"]
     else:
         answer = _chat(client, probe.prompt, probe.image.read_bytes() if probe.image else None)
-    garbage = is_gibberish(answer)
+    # Damaged weights may give only control tokens, which have no text.
+    garbage = is_gibberish(answer) or not answer
     if probe.expect.casefold() not in answer.casefold() or (garbage and probe.kind == "chat"):
         raise Failure(
             "gibberish-output" if garbage else "wrong-answer",
