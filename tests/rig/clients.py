@@ -1,8 +1,7 @@
-"""Real coding agents at pinned versions, and a place to run them that reaches only our server."""
+"""Real clients at pinned versions. Run them only in a network that has nothing but our server."""
 
 import functools
 import os
-import sys
 from unittest import mock
 
 from llamadeploy.image import conda
@@ -10,7 +9,7 @@ from llamadeploy.report import SILENT
 from llamadeploy.support.files import short_hash
 from rig import cached, llama, run, shapes
 
-NODE = "nodejs 22.*"
+FROM_CONDA = ["nodejs 22.*", "python 3.12.*"]  # aider runs on no later Python
 FROM_NPM = [
     "@anthropic-ai/claude-code@2.1.358",
     "@continuedev/cli@1.5.47",
@@ -18,24 +17,29 @@ FROM_NPM = [
     "cline@3.0.76",
     "opencode-ai@1.19.5",
 ]
+FROM_PYPI = {"aider": "aider-chat==0.86.2", "litellm": "litellm[proxy]==1.108.22"}
 CONTEXT = 98304  # the toy's tokens are short, and Claude Code's first request is long
 
 
-@cached("clients-{}", "Installing Node.js and five coding agents")
-def _from_npm(folder, _pins):
-    conda.install([NODE], folder / "node", SILENT)
-    path = {"PATH": f"{folder}/node/bin:/usr/bin:/bin"}
-    npm = [folder / "node/bin/npm", "--prefix", folder]
+@cached("clients-{}", "Installing Node.js, six coding agents and LiteLLM")
+def _installed(folder, _pins):
+    conda.install(FROM_CONDA, folder / "base", SILENT)
+    path = {"PATH": f"{folder}/base/bin:/usr/bin:/bin"}
+    npm = [folder / "base/bin/npm", "--prefix", folder]
     run(*npm, "install", "--ignore-scripts", "--no-audit", *FROM_NPM, env=os.environ | path)
-    # These two put their program in place with a script, which tries it out.
+    # These two put their program in place with a script, which may run it.
     scripted = ["@anthropic-ai/claude-code", "opencode-ai"]
     run("unshare", "--net", *npm, "rebuild", *scripted, env=path | {"HOME": str(folder / "home")})
+    for program, package in FROM_PYPI.items():  # each in its own environment, as their pins clash
+        run(folder / "base/bin/python", "-m", "venv", folder / program)
+        run(folder / program / "bin/pip", "install", package, env=os.environ | {"PYTHONPATH": ""})
+        (folder / "node_modules/.bin" / program).symlink_to(folder / program / "bin" / program)
 
 
 def path():
-    """A PATH that has the agents, and otherwise only the system's programs."""
-    folder = _from_npm(short_hash(repr([NODE, FROM_NPM]), 8))
-    return f"{folder}/node_modules/.bin:{folder}/node/bin:/usr/bin:/bin"
+    """A PATH that has the clients, and otherwise only the system's programs."""
+    folder = _installed(short_hash(repr([FROM_CONDA, FROM_NPM, FROM_PYPI]), 8))
+    return f"{folder}/node_modules/.bin:{folder}/base/bin:/usr/bin:/bin"
 
 
 @cached("long-toy-model")
@@ -64,4 +68,4 @@ def says_paris():
 
 
 if __name__ == "__main__":
-    sys.stdout.write(f"{path()}\n")
+    path()

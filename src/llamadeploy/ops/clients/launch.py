@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 from llamadeploy.deploy.results import ServedModel
 from llamadeploy.errors import Failure, InvalidInput
 from llamadeploy.host import ports
-from llamadeploy.ops.clients import templates, tunnel
+from llamadeploy.ops.clients import models, templates, tunnel
 from llamadeploy.ops.clients.connection import Connection
 from llamadeploy.report import Reporter
 from llamadeploy.support import files, process
@@ -42,6 +42,7 @@ def launch(
     reporter: Reporter,
 ) -> int:
     """Run the client on this terminal, and return its exit code."""
+    models.require_generates(model, template.stem)
     with (
         reached(connection, reporter) as here,
         tempfile.TemporaryDirectory(prefix="llamadeploy-") as folder,

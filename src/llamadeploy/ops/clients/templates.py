@@ -22,7 +22,7 @@ _MOST_OUTPUT_TOKENS = 32000
 # What YAML or TOML would refuse or take for a line's end, and JSON leaves as it is.
 _UNPRINTABLE = re.compile("[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]")
 
-FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
+FileName = Annotated[str, Field(pattern=r"^(\w[\w.-]*/)*\w[\w.-]*$")]  # inside its folder
 
 
 class Setup(Frozen):
