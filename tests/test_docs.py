@@ -3,15 +3,17 @@
 import re
 import shlex
 from functools import cache
+from itertools import takewhile
 
 import pytest
 import typer
 import yaml
 from markdown_it import MarkdownIt
-from rig import ROOT
+from rig import ROOT, clients
 
 from llamadeploy.cli.main import _with_host, make_app
 from llamadeploy.errors import InvalidInput
+from llamadeploy.ops.clients import templates
 from llamadeploy.profile.loader import load, names_a_file
 from llamadeploy.settings import Settings, load_settings
 
@@ -110,7 +112,8 @@ def check_names(arguments):
     command = commands()[words]
     if rest and hasattr(command, "commands"):
         assert not rest[0].islower() or rest[0].startswith("-"), f"no command {rest[0]}"
-    unknown = {word for word in rest if re.match("--?[a-z]", word)} - options(command)
+    ours = takewhile(lambda word: word != "--", rest)
+    unknown = {word for word in ours if re.match("--?[a-z]", word)} - options(command)
     assert not unknown, f"`{' '.join(words)}` has no {unknown}"
     return command, rest
 
@@ -167,7 +170,7 @@ def test_the_commands_and_options_in_prose_exist(page):
             continue
         elif (first,) in commands():
             check_names(span.split())
-        elif first.startswith("--"):
+        elif re.match("--[a-z]", first):
             assert first in OTHERS_FLAGS.union(*map(options, commands().values()))
 
 
@@ -216,6 +219,15 @@ def test_every_command_is_listed():
     listed = {tuple(words.split()) for words in re.findall(r"`([a-z][a-z ]*)", cells)}
     groups = {words[:-1] for words in commands()}
     assert commands().keys() - groups <= listed <= commands().keys()
+
+
+def test_every_client_is_listed_with_the_version_that_is_tested():
+    page = ROOT / "docs/clients.md"
+    assert {row[0].strip("`") for row in table_rows(page, "Client")} == set(templates.available())
+    versions = " ".join(row[0] for row in table_rows(page, "Version"))
+    pins = re.findall(r"^(?:openai|anthropic)==.*", (ROOT / "constraints.txt").read_text(), re.M)
+    for pin in (*pins, *clients.FROM_NPM, *clients.FROM_PYPI.values()):
+        assert re.split("[@=]", pin)[-1] in versions, pin
 
 
 def test_every_setting_is_listed_with_its_default():

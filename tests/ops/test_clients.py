@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from rig import clients, faults, llama, run, shapes, tools
+from rig import faults, llama, run, shapes, tools
 from rig.cli import NOWHERE, Cli, free_port, wait_for
 
 from llamadeploy.deploy.results import ServedModel
@@ -48,13 +48,13 @@ def served(tmp_path_factory, models):
     cli.env |= {"LLAMADEPLOY_CADDY_BIN": str(tools.caddy()), "LLAMADEPLOY_NAME": "team"}
     small = {"parallel": 1, "threads": 1}
     profiles = [
-        cli.profile("embed", model=models.minilm, embeddings=True, context=128, **small),
+        cli.profile("embed", model=models.minilm, embeddings=True, context=256, **small),
         cli.profile("toy", model=faults.toy(), context=256, probes=[shapes.PROBE]),
         cli.profile(
             "text",
             model=models.smollm,
             alias=["text", "smol"],
-            chat_template_file=clients.template("Qwen-Qwen2.5-7B-Instruct"),
+            chat_template_file=llama.template("Qwen-Qwen2.5-7B-Instruct"),
             probes=[{"prompt": ITALY, "expect": "Rome"}],
             sampling={"temperature": 0},
             max_tokens=128,
@@ -200,6 +200,9 @@ def test_a_model_is_chosen_by_what_was_proven(found):
     set_up("codex", more, "coder", heard)
     set_up("litellm", more, "text", heard)
     assert heard.said == []
+    small = agent.model_copy(update={"context": 16384})
+    set_up("codex", found.model_copy(update={"models": (small,)}), "coder", heard)
+    assert "16,384 tokens" in heard.said[0]
     with pytest.raises(InvalidInput, match="no model `txt`") as raised:
         models.choose(found, "txt", SILENT)
     assert "`text`" in raised.value.fix
@@ -228,7 +231,7 @@ def test_an_address_is_checked_as_a_client_would(served, found):
     found.model_copy(update={"ca": None}).check(heard)
     assert "may refuse the certificate" in heard.said[0]
     said = served("connect", "openai", "--url", NOWHERE)
-    assert f'"{NOWHERE}/v1"' in said.stdout and "From this machine" in said.stderr
+    assert f'"{NOWHERE}/v1"' in said.stdout and "gave this machine no answer" in said.stderr
 
 
 def test_a_key_is_chosen_by_its_name(found):

@@ -68,7 +68,7 @@ def deployed(network, folder, *command):
 @pytest.fixture(scope="module")
 def served(network, tmp_path_factory, models):
     cli = Cli(tmp_path_factory.mktemp("served"))
-    small = {"context": 128, "parallel": 1, "threads": 1}
+    small = {"context": 256, "parallel": 1, "threads": 1}
     profiles = [
         cli.profile("embed", model=models.minilm, **small),
         cli.profile("rerank", model=models.reranker, **small),
@@ -147,6 +147,25 @@ def test_the_agents_know_the_size_of_the_context(served, home):
     launch(served, home, "codex", *ONCE["codex"])
     (session,) = home.glob(".codex/sessions/**/*.jsonl")
     assert f'"model_context_window":{clients.CONTEXT * 95 // 100}' in session.read_text()
+
+
+def test_a_real_model_answers_through_launch(network, models, home, tmp_path):
+    """Its context has no room for the agents' own instructions, so it gets a short one."""
+    brief, template = "Answer briefly.", llama.template("Qwen-Qwen2.5-7B-Instruct")
+    keys = {"context": 8192, "parallel": 1, "threads": 1, "sampling": {"temperature": 0}}
+    smol = Cli(tmp_path).profile("smol", model=models.smollm, chat_template_file=template, **keys)
+    (home / "brief.md").write_text(brief)
+    (home / "project/opencode.json").write_text(
+        json.dumps({"agent": {"build": {"prompt": brief, "permission": {"*": "deny"}}}})
+    )
+    shorter = {
+        "claude": ["--bare", "--tools=", f"--system-prompt={brief}"],
+        "codex": ["-c", f"model_instructions_file={home}/brief.md"],
+        "opencode": ["--title=Capitals"],
+    }
+    with deployed(network, tmp_path, "up", smol, "--port", 8090) as cli:
+        for client, options in shorter.items():
+            assert "Paris" in launch(cli, home, client, *ONCE[client], *options), client
 
 
 def test_litellm_passes_each_kind_of_request_on(network, served, home):

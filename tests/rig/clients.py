@@ -49,15 +49,11 @@ def _long_toy(folder):
         shapes.write(folder / "toy.gguf", "toy", layers=1, filled=True).chmod(0o644)
 
 
-def template(name):
-    return llama.source() / "models" / "templates" / f"{name}.jinja"
-
-
 def says_paris():
     """The keys of a profile that reads any prompt in seconds, and answers with that one word."""
     return {
         "model": _long_toy() / "toy.gguf",
-        "chat_template_file": template("Qwen-Qwen2.5-7B-Instruct"),
+        "chat_template_file": llama.template("Qwen-Qwen2.5-7B-Instruct"),
         "context": CONTEXT,
         "parallel": 1,
         "threads": 1,

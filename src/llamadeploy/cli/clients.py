@@ -74,7 +74,7 @@ def connect(
         try:
             found.check(output.reporter)
         except Failure as failure:  # the client may be on a machine that can reach it
-            output.reporter.warn(f"From this machine, {failure.message}")
+            output.reporter.warn(failure.message)
     setup = templates.set_up(template, here, chosen, output.reporter)
     if as_json:
         about = {"model": chosen.name, "context": chosen.context, "tunnel": tunnel}

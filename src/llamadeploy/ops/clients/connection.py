@@ -1,7 +1,6 @@
 """All that a client must know of a deployment, whether that is here, on a host or in a cluster."""
 
 import re
-import ssl
 from contextlib import closing
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -21,6 +20,7 @@ from llamadeploy.ops.remote.job import Job, variables_to_send
 from llamadeploy.ops.remote.runner import Console, Remote
 from llamadeploy.plan.plan import Frozen
 from llamadeploy.report import Reporter
+from llamadeploy.server.client import Client
 from llamadeploy.settings import Settings
 from llamadeploy.support import files, network, paths
 
@@ -58,41 +58,39 @@ class Connection(Frozen):
     def command(self, words: str) -> str:
         return command_for(self.deployment, words) + (f" --host {self.host}" if self.host else "")
 
-    def http(self, *, verify: bool = True) -> httpx.Client:
-        """A client that goes the way that the user's clients will."""
-        trusted: ssl.SSLContext | bool = False
-        if verify and self.url.startswith("https"):
-            trusted = network.trusted()
-            if self.ca:
-                trusted.load_verify_locations(cadata=self.ca)
-        return httpx.Client(
-            base_url=self.url,
-            verify=trusted,
-            trust_env=self.url_is_given,
-            timeout=httpx.Timeout(TIMEOUT_SECONDS, connect=10),
-            limits=httpx.Limits(max_keepalive_connections=0),  # an idle one holds a server's thread
-        )
-
     def check(self, reporter: Reporter) -> None:
         """Fail if nothing is at the address. A client may trust a certificate that we don't."""
         try:
-            with self.http() as http:
-                http.get("/health", timeout=5)
+            UsersClient(self).with_key(None).http.get("/health", timeout=5)
         except httpx.ReadTimeout:
             pass  # the gateway holds requests during a switch
         except httpx.HTTPError as error:
             if "CERTIFICATE_VERIFY_FAILED" not in str(error):
-                raise self.unreachable(error) from error
+                fix = "Check --url." if self.url_is_given else f"See `{self.command('status')}`."
+                message = f"{self.url} gave this machine no answer: {error}"
+                raise Failure("server-unreachable", message, fix) from error
             reporter.warn(
                 f"A client may refuse the certificate at {self.url}: {error}. Give --url a name "
                 "that the certificate is for, and have the client trust its authority."
             )
 
-    def unreachable(self, error: Exception) -> Failure:
-        fix = (
-            f"{'Check --url, and see' if self.url_is_given else 'See'} `{self.command('status')}`."
+
+class UsersClient(Client):
+    """A client that goes the way that the user's own will: it knows the CA, and may use a proxy."""
+
+    def __init__(self, connection: Connection, *, verify: bool = True) -> None:
+        super().__init__(connection.url, connection.api_key)
+        trusted = verify and connection.url.startswith("https") and network.trusted()
+        if trusted and connection.ca:
+            trusted.load_verify_locations(cadata=connection.ca)
+        self.http = httpx.Client(
+            base_url=connection.url,
+            auth=self._add_key,
+            verify=trusted,
+            trust_env=connection.url_is_given,
+            timeout=TIMEOUT_SECONDS,
+            limits=httpx.Limits(max_keepalive_connections=0),
         )
-        return Failure("server-unreachable", f"{self.url} gave no answer: {error}", fix)
 
 
 def find(settings: Settings, reporter: Reporter, key_name: str | None = None) -> Connection:

@@ -5,12 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import httpx
-from httpx_sse import connect_sse
-
 from llamadeploy.diagnose.matcher import recognise
 from llamadeploy.errors import Failure, InvalidInput
-from llamadeploy.ops.clients.connection import Connection
+from llamadeploy.ops.clients.connection import Connection, UsersClient
 from llamadeploy.server import samples
 from llamadeploy.server.client import Refused
 
@@ -41,8 +38,9 @@ def read_image(path: Path) -> bytes:
 class Conversation:
     def __init__(self, connection: Connection, model: str, system: str | None = None) -> None:
         self.ran_out = False  # whether the last answer ended for lack of room
-        self._connection = connection
-        self._model = model
+        # A certificate of the user's own is seldom for localhost, where we need none.
+        self._client = UsersClient(connection, verify=connection.url_is_given)
+        self._client.model = model
         self._start = [{"role": "system", "content": system}] if system else []
         self._turns: list[dict[str, Any]] = []
 
@@ -65,33 +63,15 @@ class Conversation:
                     said[field] += piece
                     yield Piece(piece, is_thought=field != "content")
         if not finish:
-            raise self._connection.unreachable(EOFError("the answer broke off"))
+            fix = "See whether the server still runs, with `llamadeploy status`."
+            raise Failure("server-unreachable", "The answer broke off.", fix)
         self.ran_out = finish == "length"
         # With its thinking, or the template's prompt would no longer match the server's cache.
         self._turns += [question, {"role": "assistant", **said}]
 
     def _stream(self, messages: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
-        connection = self._connection
-        body = {"model": self._model, "messages": messages, "stream": True}
-        headers = {"Authorization": f"Bearer {connection.api_key}"} if connection.api_key else {}
         try:
-            with (
-                # A certificate of the user's own is seldom for localhost, where we need none.
-                connection.http(verify=connection.url_is_given) as http,
-                connect_sse(http, "POST", _PATH, json=body, headers=headers) as stream,
-            ):
-                if not (reply := stream.response).is_success:
-                    raise _refused(reply.status_code, reply.read().decode(errors="replace"))
-                for event in stream.iter_sse():
-                    if event.data not in ("", "[DONE]"):
-                        if "error" in (data := event.json()):
-                            raise _refused(data["error"].get("code", 500), event.data)
-                        yield from data["choices"]
-        except httpx.LocalProtocolError:  # its words would quote the key
-            raise connection.unreachable(ValueError("HTTP can't carry the API key")) from None
-        except (httpx.HTTPError, ValueError) as error:
-            raise connection.unreachable(error) from error
-
-
-def _refused(status: int, body: str) -> Failure:
-    return recognise([body]) or Refused(_PATH, status, body)
+            for event in self._client.stream(_PATH, {"messages": messages, "stream": True}):
+                yield from event["choices"]
+        except Refused as refused:
+            raise recognise(refused.evidence) or refused from None

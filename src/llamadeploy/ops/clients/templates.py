@@ -1,4 +1,4 @@
-"""A client's settings, from its template."""
+"""A client's settings, from its template. docs/clients.md says what a template gets and sets."""
 
 import json
 import re
@@ -14,11 +14,13 @@ from llamadeploy.deploy.results import ServedModel
 from llamadeploy.errors import Failure, InvalidInput, suggest
 from llamadeploy.ops.clients import models
 from llamadeploy.ops.clients.connection import TIMEOUT_SECONDS, Connection
+from llamadeploy.plan.auto import rules
 from llamadeploy.plan.plan import Frozen
 from llamadeploy.report import Reporter
 from llamadeploy.support import paths
 
 _MOST_OUTPUT_TOKENS = 32000
+_, _LEAST_FOR_AGENTS = rules.CONTEXT["agent"]
 # What YAML or TOML would refuse or take for a line's end, and JSON leaves as it is.
 _UNPRINTABLE = re.compile("[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]")
 
@@ -69,8 +71,13 @@ def set_up(
         models.require_generates(model, template.stem)
     if setup.agent and "agent" not in model.capabilities:
         reporter.warn(
-            f"{model.name} was not proven for agents, so {template.stem} may fail on it. Deploy it "
-            "with --use agent, which checks tool calls and aims at a context that is large enough."
+            f"{model.name} was not proven for agents, so {template.stem} may fail on it. To have "
+            "that checked, deploy it with --use agent."
+        )
+    if setup.agent and model.context < _LEAST_FOR_AGENTS:
+        reporter.warn(
+            f"A slot holds only {model.context:,} tokens, and an agent's own instructions can take "
+            "20,000. Raise `context`, or lower `parallel`."
         )
     return setup
 
