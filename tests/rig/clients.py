@@ -25,7 +25,7 @@ CONTEXT = 98304  # the toy's tokens are short, and Claude Code's first request i
 def _installed(folder, _pins):
     conda.install(FROM_CONDA, folder / "base", SILENT)
     path = {"PATH": f"{folder}/base/bin:/usr/bin:/bin"}
-    npm = [folder / "base/bin/npm", "--prefix", folder]
+    npm = [folder / "base/bin/npm", "--global", "--prefix", folder]
     run(*npm, "install", "--ignore-scripts", "--no-audit", *FROM_NPM, env=os.environ | path)
     # These two put their program in place with a script, which may run it.
     scripted = ["@anthropic-ai/claude-code", "opencode-ai"]
@@ -33,13 +33,13 @@ def _installed(folder, _pins):
     for program, package in FROM_PYPI.items():  # each in its own environment, as their pins clash
         run(folder / "base/bin/python", "-m", "venv", folder / program)
         run(folder / program / "bin/pip", "install", package, env=os.environ | {"PYTHONPATH": ""})
-        (folder / "node_modules/.bin" / program).symlink_to(folder / program / "bin" / program)
+        (folder / "bin" / program).symlink_to(folder / program / "bin" / program)
 
 
 def path():
     """A PATH that has the clients, and otherwise only the system's programs."""
     folder = _installed(short_hash(repr([FROM_CONDA, FROM_NPM, FROM_PYPI]), 8))
-    return f"{folder}/node_modules/.bin:{folder}/base/bin:/usr/bin:/bin"
+    return f"{folder}/bin:{folder}/base/bin:/usr/bin:/bin"
 
 
 @cached("long-toy-model")
