@@ -13,13 +13,14 @@ from pathlib import Path
 
 import pytest
 import yaml
-from rig import faults, llama, run, shapes, tools
+from rig import clients, faults, llama, run, shapes, tools
 from rig.cli import NOWHERE, Cli, free_port, wait_for
 
 from llamadeploy.deploy.results import ServedModel
 from llamadeploy.errors import Failure, InvalidInput
 from llamadeploy.ops.clients import connection, models, templates
 from llamadeploy.ops.clients.conversation import Conversation
+from llamadeploy.ops.clients.launch import launch
 from llamadeploy.report import SILENT, Reporter
 from llamadeploy.server.samples import solid_png
 from llamadeploy.settings import Settings
@@ -147,7 +148,8 @@ def test_connect_gives_a_slots_context_and_says_what_it_chose(served):
     assert said["context"] == 1024 and "CLAUDE_CODE_MAX_CONTEXT_TOKENS=1024" in said["text"]
     assert "Using text. --model" in served.said and "not proven for agents" in served.said
     assert served.key in said["text"] and served.key not in served.said
-    assert served.fails("connect", "claude", "--name", "other")["cause"] == "not-running"
+    with pytest.raises(Failure, match="`other` is not running"):
+        connection.find(Settings(name="other"), SILENT)
 
 
 def read_shell(text, home):
@@ -220,7 +222,7 @@ def test_a_model_is_chosen_by_what_was_proven(found):
     assert len(vector.embedding) == 384
 
 
-def test_an_address_is_checked_as_a_client_would(served, found):
+def test_an_address_is_checked_as_a_client_would(found, monkeypatch):
     assert found.at("http://gpu.lan:1/v1/").url == "http://gpu.lan:1"
     for wrong in ("gpu.lan", "", "http://me:secret@gpu.lan", "http://gpu.lan:port"):
         with pytest.raises(InvalidInput, match="--url"):
@@ -230,8 +232,14 @@ def test_an_address_is_checked_as_a_client_would(served, found):
     assert heard.said == []
     found.model_copy(update={"ca": None}).check(heard)
     assert "may refuse the certificate" in heard.said[0]
-    said = served("connect", "openai", "--url", NOWHERE)
-    assert f'"{NOWHERE}/v1"' in said.stdout and "gave this machine no answer" in said.stderr
+    found.at(NOWHERE).check(heard)
+    assert "gave this machine no answer" in heard.said[1]
+    with pytest.raises(Failure, match="no answer") as raised:
+        list(Conversation(found.at(NOWHERE), "text").say(ITALY))
+    assert "--url" in raised.value.fix
+    monkeypatch.setenv("SSL_CERT_FILE", "absent.pem")
+    with pytest.raises(InvalidInput, match="SSL_CERT_FILE"):
+        found.check(heard)
 
 
 def test_a_key_is_chosen_by_its_name(found):
@@ -267,7 +275,12 @@ def test_launch_leaves_nothing_behind(served, tmp_path):
 
     missing = served("launch", "codex", "--", "--json", code=1, **env)
     assert "npm install" in missing.stderr and missing.stdout == ""
-    assert "connect litellm" in served("launch", "litellm", code=2).stderr
+
+
+def test_launch_refuses_what_is_no_terminal_agent(found):
+    with pytest.raises(InvalidInput, match="not a program") as raised:
+        launch(templates.find("litellm"), [], found, found.models[-1], SILENT)
+    assert "connect litellm --name team" in raised.value.fix
 
 
 def test_a_users_template_is_a_client_and_signals_reach_it(served, tmp_path):
@@ -331,6 +344,16 @@ def test_a_conversation_remembers_only_its_whole_turns(found):
     assert "Rome" not in say("Say that again.")
 
 
+@pytest.mark.slow
+def test_thinking_is_kept_apart_from_the_answer(cli):
+    thinker = clients.says_paris() | {"chat_template_file": llama.template("Qwen-QwQ-32B")}
+    options = ["--server-bin", llama.november(), "--cpu", "--port", free_port()]
+    cli("up", cli.profile("thinker", **thinker | {"context": 256}), *options)
+    said = cli("chat", "Hello")  # the template has opened a thought, which the model never closes
+    assert (said.stdout, said.stderr.strip()) == ("", "Paris")
+
+
+@pytest.mark.slow
 def test_chat_on_a_terminal_goes_on_after_an_error_and_after_ctrl_c(served):
     ours, theirs = pty.openpty()
     chat = subprocess.Popen(

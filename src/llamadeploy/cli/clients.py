@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 import typer
 
 from llamadeploy.cli import options, output
-from llamadeploy.errors import Failure, InvalidInput
+from llamadeploy.errors import InvalidInput
 
 if TYPE_CHECKING:
     from llamadeploy.ops.clients.connection import Connection
@@ -71,10 +71,7 @@ def connect(
         here, tunnel = found.through(port), shlex.join(found.tunnel.command(found.url, port))
         output.reporter.step(f"Keep this running, or give another address with --url: {tunnel}")
     else:
-        try:
-            found.check(output.reporter)
-        except Failure as failure:  # the client may be on a machine that can reach it
-            output.reporter.warn(failure.message)
+        found.check(output.reporter)
     setup = templates.set_up(template, here, chosen, output.reporter)
     if as_json:
         about = {"model": chosen.name, "context": chosen.context, "tunnel": tunnel}
@@ -92,7 +89,7 @@ def launch(
     context: typer.Context,
     client: Annotated[str, _client(f"{_AGENTS} or aider.")],
     args: Annotated[
-        list[str] | None, typer.Argument(metavar="[-- ARGS]", help="The client's own arguments.")
+        list[str] | None, typer.Argument(metavar="-- ARGS", help="The client's own arguments.")
     ] = None,
     model: Model = None,
 ) -> None:

@@ -47,25 +47,28 @@ def _root(
 
 
 def _with_host(app: typer.Typer) -> Any:
+    usual = _host_option("Run it on that machine or group, by ssh.")
+    of_clients = _host_option("Use that machine's deployment, through ssh.")
+    commands: list[Any] = [typer.main.get_command(app)]
+    for command in commands:
+        if command.name not in _NO_HOST:
+            command.params.append(of_clients if command.name in _CLIENTS else usual)
+        help_pages.arrange(command)
+        commands += getattr(command, "commands", {}).values()
+    return commands[0]
+
+
+def _host_option(help: str) -> Any:
     holder = typer.Typer(add_completion=False)
 
     @holder.command()
     def _only_for_its_option(
-        hosts: Annotated[
-            list[str] | None,
-            typer.Option("--host", metavar="BOX", help="Run it on that machine or group, by ssh."),
-        ] = None,
+        hosts: Annotated[list[str] | None, typer.Option("--host", metavar="BOX", help=help)] = None,
     ) -> None: ...
 
     (option,) = typer.main.get_command(holder).params
     option.expose_value, option.callback = False, _divert
-    commands: list[Any] = [typer.main.get_command(app)]
-    for command in commands:
-        if command.name not in _NO_HOST:
-            command.params.append(option)
-        help_pages.arrange(command)
-        commands += getattr(command, "commands", {}).values()
-    return commands[0]
+    return option
 
 
 def _divert(context: Any, _: object, names: list[str] | None) -> None:

@@ -39,7 +39,7 @@ class Connection(Frozen):
     problem: str | None = None
     host: str | None = None
     tunnel: KubectlTunnel | SshTunnel | None = None  # if `url` can't be reached from here
-    url_is_given: bool = False  # so it may lead through the user's proxy, and a network
+    url_is_given: bool = False  # so it may lead across a network
 
     def at(self, url: str) -> "Connection":
         """The same deployment, at an address that the user knows it by."""
@@ -59,35 +59,37 @@ class Connection(Frozen):
         return command_for(self.deployment, words) + (f" --host {self.host}" if self.host else "")
 
     def check(self, reporter: Reporter) -> None:
-        """Fail if nothing is at the address. A client may trust a certificate that we don't."""
+        """Try the address, and only warn: a client may have a route or a CA that we lack."""
         try:
-            UsersClient(self).with_key(None).http.get("/health", timeout=5)
+            TrustingClient(self).with_key(None).http.get("/health", timeout=5)
         except httpx.ReadTimeout:
             pass  # the gateway holds requests during a switch
         except httpx.HTTPError as error:
-            if "CERTIFICATE_VERIFY_FAILED" not in str(error):
-                fix = "Check --url." if self.url_is_given else f"See `{self.command('status')}`."
-                message = f"{self.url} gave this machine no answer: {error}"
-                raise Failure("server-unreachable", message, fix) from error
-            reporter.warn(
-                f"A client may refuse the certificate at {self.url}: {error}. Give --url a name "
-                "that the certificate is for, and have the client trust its authority."
-            )
+            if "CERTIFICATE_VERIFY_FAILED" in str(error):
+                reporter.warn(
+                    f"A client may refuse the certificate at {self.url}: {error}. Give --url a "
+                    "name that the certificate is for, and have the client trust its authority."
+                )
+            else:
+                reporter.warn(f"{self.url} gave this machine no answer: {error}")
 
 
-class UsersClient(Client):
-    """A client that goes the way that the user's own will: it knows the CA, and may use a proxy."""
+class TrustingClient(Client):
+    """A client that also trusts the gateway's own authority."""
 
     def __init__(self, connection: Connection, *, verify: bool = True) -> None:
         super().__init__(connection.url, connection.api_key)
-        trusted = verify and connection.url.startswith("https") and network.trusted()
+        try:
+            trusted = verify and connection.url.startswith("https") and network.trusted()
+        except OSError as error:
+            raise network.network_fault(error) or error from None
         if trusted and connection.ca:
             trusted.load_verify_locations(cadata=connection.ca)
         self.http = httpx.Client(
             base_url=connection.url,
             auth=self._add_key,
             verify=trusted,
-            trust_env=connection.url_is_given,
+            trust_env=False,
             timeout=TIMEOUT_SECONDS,
             limits=httpx.Limits(max_keepalive_connections=0),
         )

@@ -7,7 +7,7 @@ from typing import Any
 
 from llamadeploy.diagnose.matcher import recognise
 from llamadeploy.errors import Failure, InvalidInput
-from llamadeploy.ops.clients.connection import Connection, UsersClient
+from llamadeploy.ops.clients.connection import Connection, TrustingClient
 from llamadeploy.server import samples
 from llamadeploy.server.client import Refused
 
@@ -39,8 +39,10 @@ class Conversation:
     def __init__(self, connection: Connection, model: str, system: str | None = None) -> None:
         self.ran_out = False  # whether the last answer ended for lack of room
         # A certificate of the user's own is seldom for localhost, where we need none.
-        self._client = UsersClient(connection, verify=connection.url_is_given)
+        self._client = TrustingClient(connection, verify=connection.url_is_given)
         self._client.model = model
+        first = "Check --url, and see" if connection.url_is_given else "See"
+        self._if_silent = f"{first} `{connection.command('status')}`."
         self._start = [{"role": "system", "content": system}] if system else []
         self._turns: list[dict[str, Any]] = []
 
@@ -63,8 +65,7 @@ class Conversation:
                     said[field] += piece
                     yield Piece(piece, is_thought=field != "content")
         if not finish:
-            fix = "See whether the server still runs, with `llamadeploy status`."
-            raise Failure("server-unreachable", "The answer broke off.", fix)
+            raise Failure("server-unreachable", "The answer broke off.", self._if_silent)
         self.ran_out = finish == "length"
         # With its thinking, or the template's prompt would no longer match the server's cache.
         self._turns += [question, {"role": "assistant", **said}]
@@ -75,3 +76,6 @@ class Conversation:
                 yield from event["choices"]
         except Refused as refused:
             raise recognise(refused.evidence) or refused from None
+        except Failure as failure:
+            failure.fix = self._if_silent
+            raise
