@@ -28,7 +28,7 @@ OTHERS_FLAGS = {
     "--no-models-autoload", "--no-webui", "--override-kv", "--rpc", "--split-mode", "--swa-full",
     "--tensor-split", "--timeout", "--cors-*", "--path", "--mcp-servers-config", "--temp", "--lora",
     "--top-k", "--lora-scaled", "--reranking", "--embeddings", "--pooling", "--no-mmproj",
-    "--lookup-cache-dynamic",
+    "--lookup-cache-dynamic", "--fit-target",
     # docker run, and scripts/benchmark
     "--env-file", "--mount", "--cuda-bin", "--unpinned-bin", "--no-gpu",
 }  # fmt: skip
