@@ -5,6 +5,7 @@ import json
 import httpx
 import pytest
 from rig import llama, release, run, scripted
+from rig.faults import Stage
 from rig.marks import native_only
 from rig.scripted import agent, xml_call
 
@@ -18,6 +19,8 @@ LATE = [
     {"role": "user", "content": "What is the capital of Japan?"},
 ]
 SMALL = {"context": 4096, "parallel": 1, "threads": 1}
+IN_DOCKER = pytest.param("docker", marks=[pytest.mark.engine, pytest.mark.slow])
+slow_in_docker = pytest.mark.parametrize("site", ["native", IN_DOCKER], indirect=True)
 
 
 def post(url, **body):
@@ -36,6 +39,7 @@ def qwenlike(tmp_path):
     )
 
 
+@slow_in_docker
 def test_a_models_own_template_is_mended_for_agents_and_a_failure_rolls_back(cli, site, qwenlike):
     coder = cli.profile("coder", model=qwenlike, use="agent", alias=["coder", "big"], **SMALL)
     up = cli.json("up", coder, *site.options)
@@ -63,6 +67,7 @@ def test_for_chat_a_template_is_left_alone(cli, site, qwenlike):
     assert post(f"{site.url}/v1/chat/completions", messages=LATE).is_error
 
 
+@slow_in_docker
 def test_a_router_proves_each_model_for_its_own_use(cli, site, models, tmp_path):
     bare = scripted.write(tmp_path / "bare.gguf", agent(xml_call), "chatml")
     profiles = [
@@ -80,6 +85,7 @@ def test_a_router_proves_each_model_for_its_own_use(cli, site, models, tmp_path)
         ("rerank", 512, ["rerank"]),
     ]
     assert (up["model"], up["context"]) == ("coder", 512)
+    Stage(cli, site.runtime).forget_speed()
     proofs = cli.json("verify")["proof"]["models"]
     last = [proofs[name]["answers"][-1]["answer"] for name in ("embed", "rerank")]
     assert last == ["It took 511 tokens.", "It took 510 tokens."]

@@ -73,7 +73,9 @@ def assert_mended(build, folder, text):
     assert prompts(build, folder, mend(text).text) == (before, [])
 
 
-@pytest.mark.parametrize("build", [llama.november, llama.b9222])
+@pytest.mark.parametrize(
+    "build", [llama.november, pytest.param(llama.b9222, marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize("name", ["Qwen3.5-4B", "Mistral-Small-3.2-24B-Instruct-2506"])
 def test_a_template_that_refuses_is_mended(tmp_path, build, name):
     assert_mended(build, tmp_path, llama.template(name).read_text())
