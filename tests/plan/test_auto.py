@@ -169,6 +169,8 @@ def test_the_header_tells_the_use_and_an_input_fits_in_a_batch(tmp_path, pooling
         choice = chosen(f"{path} {more}", machine(24576))
         assert choice.profile.use == use
         assert choice.assessment.arguments.ubatch >= explain.slot_context(choice), more
+    assert chosen(f"{path} context=300", machine(24576)).assessment.arguments.ubatch == 512
+    assert chosen(f"{path} ubatch=700 parallel=1", machine(24576)).profile.context == 512
     assert chosen(f"{path} use=chat", machine(24576)).profile.generates
 
 

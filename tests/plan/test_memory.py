@@ -192,7 +192,7 @@ def test_filled_shapes_answer_their_probe_in_the_estimated_memory(name, tmp_path
         (f"{QWEN} context=160k", "over"),
         (f"{QWEN} ubatch=512", "fits"),
         (f"{E2B} mmproj=null", "fits"),
-        ("qwen3.5-4b model=qwen3.5-4b.gguf mmproj=qwen3.5-4b-mmproj.gguf", "tight"),
+        ("qwen3.5-4b model=qwen3.5-4b.gguf mmproj=qwen3.5-4b-mmproj.gguf", "fits"),
         ("deepseek-r1-7b model=qwen2-7b.gguf", "fits"),
     ],
 )

@@ -131,10 +131,8 @@ def smaller(choice: Choice, *, on_gpu: bool, share: float) -> Choice:
 
 
 def _assessed(request: Request, values: Values, earlier: Footprint | None = None) -> Choice:
-    filled = bool({"context", "ubatch", "gpu_layers"} & values.keys())
     try:
-        profile = request.applied(values)
-        found = assess(profile, request.models, request.capacity, earlier, filled=filled)
+        found = assess(request.applied(values), request.models, request.capacity, earlier)
     except Unknown as unknown:
         return Choice(request, values, None, str(unknown))
     return Choice(request, values, found)

@@ -6,6 +6,8 @@ from llamadeploy.plan.auto import rules
 from llamadeploy.plan.auto.fitting import Fitting
 from llamadeploy.plan.auto.request import Values
 
+_SLOT_PADDING = 256  # llama.cpp rounds a slot's context up to a multiple of this
+
 
 @dataclass(frozen=True)
 class Embedding(Fitting):
@@ -27,10 +29,13 @@ class Embedding(Fitting):
         trained = trained if isinstance(trained, int) and trained > 0 else 2**31
         if not self.may_set("context"):
             length = (given.context or 0) // streams or (trained if header else length)
-        elif not self.may_set("ubatch"):
-            length = request.profile.ubatch or given.ubatch
-        if self.may_set("context") and not self.may_set("batch"):
-            length = min(length, given.batch)
+            length += -length % _SLOT_PADDING
+        else:
+            if not self.may_set("ubatch"):
+                length = request.profile.ubatch or given.ubatch
+            if not self.may_set("batch"):
+                length = min(length, given.batch)
+            length = max(length - length % _SLOT_PADDING, _SLOT_PADDING)
         length = min(length, trained)
         values = self.only_open(context=length * streams, batch=length, ubatch=length)
         return values | ({"parallel": slots} if slots else {})

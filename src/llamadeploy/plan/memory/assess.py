@@ -38,13 +38,8 @@ def assess(
     models: ModelSet,
     capacity: Capacity,
     earlier: Footprint | None = None,
-    *,
-    filled: bool = False,
 ) -> Assessment:
-    """Place and estimate a profile, as `earlier` was if given. Odd `extra_args` raise Unknown.
-
-    `filled` says that its sizes were chosen to fill the GPU.
-    """
+    """Place and estimate a profile, as `earlier` was if given. Odd `extra_args` raise Unknown."""
     profile, models = loaded_by(profile, models)
     cpu_layers, final = None, profile
     if profile.experts == "auto":
@@ -56,10 +51,9 @@ def assess(
     arguments = after_fit(models, given, capacity)
     found = _estimate(models, arguments, given, capacity)
     pools = found.pools(capacity)
-    # A GPU that we filled ourselves is meant to be nearly full, and has a margin of its own.
-    with_experts = cpu_layers is not None and cpu_layers < models.most_cpu_layers
-    tight = [pool for pool in pools if pool.on_gpu and pool.verdict == "tight"]
-    meant = [pool for pool in tight if with_experts or (filled and pool.leaves_margin)]
+    # A GPU that we filled with experts is meant to be nearly full, even if less is free by now.
+    filled = cpu_layers is not None and cpu_layers < models.most_cpu_layers
+    meant = [pool for pool in pools if filled and pool.on_gpu and pool.verdict == "tight"]
     short = [pool for pool in pools if pool.verdict != "fits" and pool not in meant]
     short.sort(key=lambda pool: VERDICTS.index(pool.verdict), reverse=True)
     adapted = _by_us(profile, final, cpu_layers, models, arguments, capacity)

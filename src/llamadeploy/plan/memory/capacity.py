@@ -74,7 +74,7 @@ class Pool:
         if self.free_mib is None or self.needed_mib <= self.free_mib * (1 - UNCERTAINTY):
             return "fits"
         if self.needed_mib <= self.free_mib:
-            return "tight"
+            return "fits" if self.on_gpu and self.leaves_margin else "tight"
         certain = self.needed_mib - self.droppable_mib > self.free_mib * (1 + UNCERTAINTY)
         return "refused" if certain else "over"
 
