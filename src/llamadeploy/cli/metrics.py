@@ -21,7 +21,8 @@ def _figures(status: Status) -> Iterator[tuple[str, str, float]]:
     yield "up", "Whether it takes requests.", status.phase in ("serving", "sleeping")
     yield "sleeping", "Whether every loaded model sleeps.", status.phase == "sleeping"
     yield "problem", "Whether status names a problem.", bool(status.problem)
-    if proof := status.proof:
+    yield "unproven", "Whether it is served with no probes.", status.unproven
+    if (proof := status.proof) and not status.unproven:
         yield "proven_timestamp_seconds", "When it was last proven.", proof.at.timestamp()
     if memory := status.memory:
         yield "ram_bytes", "Its resident memory.", memory.ram_mib << 20

@@ -127,7 +127,7 @@ def _show(listing: "Listing", as_json: bool) -> None:
     for model in listing.models:
         proof, names = model.proof, ", ".join((model.name, *model.aliases))
         speed = f"{proof.tok_s:g}" if proof and proof.tok_s else "-"
-        when = output.when(proof.at) if proof else "no"
+        when = (output.when(proof.at) if proof.answers else "unproven") if proof else "no"
         rows.append((names, model.state, model.device, speed, when, model.problem or ""))
     output.table(rows)
     output.result(f"\nAt most {listing.models_max} loaded at once.")

@@ -16,6 +16,7 @@ from llamadeploy.profile.schema import Profile
 from llamadeploy.weights import hub
 from llamadeploy.weights.check import check_file
 from llamadeploy.weights.header import Header
+from llamadeploy.weights.quants import list_quants
 from llamadeploy.weights.source import HubSource, Role
 
 _MOST_FILES = 1000  # more is likely the wrong folder, such as a home
@@ -116,7 +117,11 @@ def look_up(profiles: Sequence[Loaded]) -> list[Lookup]:
     @cache
     def ask(source: HubSource, role: Role) -> dict[str, Any]:
         try:
-            pin = hub.resolve(source, role)
+            if role == "model" and source.names_only_a_repo:  # any of its quants shows it is there
+                quants = list_quants(source)
+                pin = quants.pin(quants.names[0])
+            else:
+                pin = hub.resolve(source, role)
         except Failure as failure:
             return {"cause": failure.cause, "message": failure.message, "fix": failure.fix}
         return {"commit": pin.commit, "size": sum(file.size for file in pin.files)}

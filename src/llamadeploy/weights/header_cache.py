@@ -13,6 +13,7 @@ from llamadeploy import __version__
 from llamadeploy.support import files, paths
 from llamadeploy.weights.header import Header, Tensor
 
+_FORMAT = 2  # entries of the first lack a long chat template
 _KEPT = 256  # of about 60 kB each
 
 
@@ -27,7 +28,7 @@ class _Entry(BaseModel):
 
 def remembered(key: str, read: Callable[[], Header]) -> Header:
     """A header, read once for a `key` that changes with the file. A bad cache only costs time."""
-    name = files.short_hash(f"{__version__} {key}".encode(errors="replace"), 32)
+    name = files.short_hash(f"{__version__} {_FORMAT} {key}".encode(errors="replace"), 32)
     path = paths.cache_dir() / "headers" / f"{name}.json"
     slot, lock = _in_memory(path)
     with lock:  # profiles that are ranked side by side may share a file

@@ -151,7 +151,7 @@ def _status_row(host: dict[str, Any]) -> list[str]:
     speed, uptime = (host.get("proof") or {}).get("tok_s"), host.get("uptime_s")
     cells = [
         host["host"],
-        state,
+        state + ", unproven" * bool(host.get("unproven")),
         host.get("profile"),
         ", ".join(host.get("gpus", ())) or host.get("device"),
         speed and f"{speed:g}",

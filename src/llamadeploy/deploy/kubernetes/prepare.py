@@ -83,6 +83,7 @@ def prepare(
     ask_hub: bool = True,
 ) -> PreparedSpec:
     """Decide all but the flags' spelling. Unless `live`, the cluster is asked nothing."""
+    loaded = downloads.settle(loaded, reporter, ask_hub=ask_hub)
     profile, settings = loaded.profile, cluster.settings
     resolved = resolve(settings, profile, last, switch=switch)
     choices, wanted = resolved.choices, resolved.cluster

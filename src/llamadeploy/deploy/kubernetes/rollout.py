@@ -144,7 +144,9 @@ class Rollout:
             return False  # evicted meanwhile; its successor will be asked
         if proof:
             self._proofs[pod.uid], self._moved = proof, time.monotonic()
-            self._reporter.step(f"{pod.name} is proven")
+            self._reporter.step(
+                f"{pod.name} is {'proven' if proof.answers else 'up, and unproven'}"
+            )
         return bool(proof)
 
     def _note(self, pod: Pod) -> None:

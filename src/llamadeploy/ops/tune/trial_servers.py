@@ -10,6 +10,7 @@ from llamadeploy.deploy.choose_backend import require_local
 from llamadeploy.deploy.local.backend import LocalBackend, locked
 from llamadeploy.deploy.local.deployment import Context
 from llamadeploy.deploy.local.engine_restart import EngineWatch
+from llamadeploy.deploy.local.prepare import memory
 from llamadeploy.deploy.local.prepare.options import ADDRESS, resolve
 from llamadeploy.deploy.local.prepare.steps import CheckedProfile, choose_setup, fit_and_check
 from llamadeploy.deploy.local.restorable import require_restorable
@@ -42,6 +43,8 @@ class TrialServers:
         choices = resolve(self.context.settings, loaded.profile, last, switch=False).choices
         private = dict.fromkeys(ADDRESS - {"network"}) | {"port": private_port()}
         setup = choose_setup(self.context, loaded.profile, choices.model_copy(update=private))
+        here = (setup.device, setup.finder.host, self.context.deployment, self.context.reporter)
+        loaded = memory.settle(loaded, *here)
         return fit_and_check(self.context, loaded, setup, force=False)
 
     @contextmanager

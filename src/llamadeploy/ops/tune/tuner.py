@@ -92,6 +92,8 @@ def tune(
             message = "A model that embeds or reranks generates nothing to measure."
             raise InvalidInput("invalid-usage", message, "Tune a text or vision model.")
         plan, pins = checked.fetch(reporter), pinned(checked.choice, checked.dialect)
+        if (found := checked.choice.profile.mmproj) != origin.load().profile.mmproj:
+            pins = {**pins, "mmproj": found}  # with `auto: false`, it would not be found again
         if guessed_from:
             require_same(plan, guessed_from)
         start = time.monotonic()

@@ -10,7 +10,7 @@ from llamadeploy.deploy.local.deployment import Context, LocalDeployment
 from llamadeploy.deploy.local.prepare import memory, network, preflight
 from llamadeploy.deploy.local.prepare.obtain_server import ServerFinder
 from llamadeploy.deploy.local.prepare.options import endpoint_for, resolve
-from llamadeploy.deploy.local.prepare.steps import Setup, resolve_setup
+from llamadeploy.deploy.local.prepare.steps import Setup, mended_template, resolve_setup
 from llamadeploy.deploy.results import Preview, Row
 from llamadeploy.errors import Failure
 from llamadeploy.host.detect import detect
@@ -120,6 +120,7 @@ def assume_plan(
 ) -> Plan:
     """Like `prepare`, with the weights and the server as they are expected to be."""
     deployment, reporter = context.deployment, context.reporter
+    write = not server  # an export's files must exist, and a dry run makes none
     look_around = bool(server) or not context.settings.target
     choice = _choose(context, loaded, setup, look_around=look_around, refuse=bool(server))
     weights = [
@@ -132,7 +133,10 @@ def assume_plan(
     sketch = make_plan(loaded.name, choice.profile, weights, site, dialect.ANY)
     runtime = deployment.runtime(server.runtime)
     flags = preflight.assume_dialect(runtime, sketch, setup.finder.ref, reporter)
-    return make_plan(loaded.name, choice.profile_for(flags), weights, site, flags)
+    profile = choice.profile_for(flags)
+    if mended := mended_template(context, choice, write=write):
+        profile = profile.model_copy(update={"chat_template_file": mended})
+    return make_plan(loaded.name, profile, weights, site, flags)
 
 
 def _choose(

@@ -120,11 +120,12 @@ class Preparation:
             # A profile with `gpu: off` stays on the CPU, beside the others on the GPU.
             on_gpu = devices.wants_gpu(finder.choices, profile, finder.host)
             device = self.setup.device if on_gpu else Device()
+            here = (device, finder.host, self.context.deployment, reporter)
+            loaded = memory.settle(loaded, *here, record=record)
             located = store.locate(
-                profile.sources(), reporter, optional=loaded.optional, record=record
+                loaded.profile.sources(), reporter, optional=loaded.optional, record=record
             )
             share = rules.GROWTH_IN_ROUTER / len(self.profiles)
-            here = (device, finder.host, self.context.deployment, reporter)
             choice = memory.fit(loaded, located, *here, force=self.force, share=share)
         return _Placed(loaded.name, located, device, choice)
 
