@@ -174,7 +174,7 @@ def test_the_oldest_build_names_gibberish_and_an_embedding_model(cli, site, mode
         (models.scrambled, "gibberish-output"),
         (models.minilm, "embedding-model"),
     ):
-        assert cli.fails(*first, f"model={model}")["cause"] == cause
+        assert cli.fails(*first, f"model={model}", "--use", "chat")["cause"] == cause
         assert cli.json("diagnose")["cause"] == cause
 
 

@@ -251,3 +251,5 @@ def test_a_start_that_runs_out_of_memory_steps_down_or_rolls_back(cli, monkeypat
     assert cli.json("up", cli.folder / "free.yaml", *options)["context"] == served["context"]
     assert "Starting" not in cli.said
     assert cli.json("rollback")["profile"] == "old"
+    routed = cli.json("router", cli.folder / "free.yaml", *options)
+    assert "Trying again with" in cli.said and routed["context"] < 65536

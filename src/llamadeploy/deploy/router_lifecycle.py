@@ -47,8 +47,8 @@ def up(
     common = common_profile(profiles, settings, reporter)
     with locked(settings, reporter) as backend:
         resolved, setup = backend.set_up(common, switch=False)
-        plan = Preparation(backend.context, profiles, setup, models_max, force).prepare()
-        transaction.serve(backend, backend.change_to(plan, resolved, force=force))
+        checked = Preparation(backend.context, profiles, setup, models_max, force).check()
+        transaction.serve(backend, backend.change_to(checked, resolved, force=force))
         return backend.status()
 
 

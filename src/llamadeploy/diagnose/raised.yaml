@@ -32,6 +32,7 @@ speed-collapse: The server runs at under a quarter of its proven speed.
 state-damaged: A stored file of the deployment, such as its state or its keys, can't be used.
 state-too-new: A newer llamadeploy wrote the saved state.
 too-slow: The server is slower than the profile's `min_tok_s`.
+upgrade-worse: The new llama.cpp works, but is over 5% worse than the running one.
 wrong-answer: The model failed one of the profile's probes, or embeds or ranks texts wrongly.
 template-lacks-tools: The chat template does not show tools to the model.
 tool-result-lost: The chat template refuses or drops a tool's result.

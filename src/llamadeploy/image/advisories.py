@@ -33,4 +33,4 @@ def in_words(build: int | None, found: Sequence[Advisory]) -> str:
     return f"llama.cpp b{build} has known security holes: {', '.join(names)}."
 
 
-FIX = f"The default has none: run `up` again, if need be with --llama-ref {DEFAULT_LLAMA_REF}."
+FIX = f"The default, {DEFAULT_LLAMA_REF}, has none: `llamadeploy upgrade` moves to it."

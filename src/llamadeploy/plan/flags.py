@@ -42,7 +42,7 @@ _FILES = {
     "chat_template_file": "--chat-template-file",
     "slots": "--slot-save-path",
 }
-_OLD_LOAD_MODES = {
+OLD_LOAD_MODES = {
     "mmap": (),
     "none": ("--no-mmap",),
     "mlock": ("--no-mmap", "--mlock"),
@@ -153,7 +153,7 @@ def _load_mode(out: _Writer, profile: Profile) -> None:
     if out.dialect.knows("--load-mode=mmap+mlock"):
         out.value("load_mode", "--load-mode", profile.load_mode)
     else:
-        for flag in _OLD_LOAD_MODES[profile.load_mode or "mmap"]:
+        for flag in OLD_LOAD_MODES[profile.load_mode or "mmap"]:
             out.switch("load_mode", flag)
 
 

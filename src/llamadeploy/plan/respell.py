@@ -8,7 +8,7 @@ from pathlib import Path
 
 from llamadeploy.plan import cors
 from llamadeploy.plan.dialect import Dialect
-from llamadeploy.plan.flags import _OLD_LOAD_MODES, SPEC_TYPES
+from llamadeploy.plan.flags import OLD_LOAD_MODES, SPEC_TYPES
 from llamadeploy.plan.plan import Plan, Server
 from llamadeploy.plan.router import make_router
 from llamadeploy.server.router import value_in
@@ -20,7 +20,7 @@ _RENAMED = {
     "--spec-draft-n-min": "--draft-min",
     "--spec-draft-p-min": "--draft-p-min",
 }
-_LOAD_SWITCHES = {flag for flags in _OLD_LOAD_MODES.values() for flag in flags}
+_LOAD_SWITCHES = {flag for flags in OLD_LOAD_MODES.values() for flag in flags}
 _SIMPLE_DRAFT = ("--spec-type", SPEC_TYPES["simple"])
 _VERBOSE = ("--verbosity", "4")
 
@@ -55,11 +55,11 @@ def respell(flags: Flags, dialect: Dialect) -> Flags:
 
 def _load_mode(flags: Flags, dialect: Dialect) -> Flags:
     if not dialect.knows("--load-mode=mmap+mlock"):
-        for mode, switches in _OLD_LOAD_MODES.items():
+        for mode, switches in OLD_LOAD_MODES.items():
             flags = _replaced(flags, ("--load-mode", mode), switches)
         return flags
     given = [flag for flag in flags if flag in _LOAD_SWITCHES]
-    for mode, switches in _OLD_LOAD_MODES.items():
+    for mode, switches in OLD_LOAD_MODES.items():
         if given and set(given) == set(switches):
             in_place = _replaced(flags, given[:1], ("--load-mode", mode))
             return tuple(flag for flag in in_place if flag not in _LOAD_SWITCHES)

@@ -63,8 +63,7 @@ class LocalBackend(Backend[LocalRelease, Change]):
         host = setup.finder.host
         loaded = memory.settle(loaded, setup.device, host, self.deployment, self.reporter)
         checked = steps.fit_and_check(self.context, loaded, setup, force=force)
-        plan = checked.fetch(self.reporter)
-        return self.change_to(plan, resolved, force=force, checked=checked)
+        return self.change_to(checked, resolved, force=force)
 
     def set_up(self, profile: Profile, *, switch: bool) -> tuple[ResolvedOptions, steps.Setup]:
         """The first part of `prepare`, which a router's models share."""
@@ -73,10 +72,9 @@ class LocalBackend(Backend[LocalRelease, Change]):
             notices.say_if_keys_are_lost(self.context, serving.plan)
         return steps.resolve_setup(self.context, profile, switch=switch)
 
-    def change_to(
-        self, plan: Plan, resolved: ResolvedOptions, *, force: bool, checked: Checked | None = None
-    ) -> Change:
-        """The last part of `prepare`."""
+    def change_to(self, checked: Checked, resolved: ResolvedOptions, *, force: bool) -> Change:
+        """The last part of `prepare`, which fetches the weights."""
+        plan = checked.fetch(self.reporter)
         notices.warn_of_open_access(plan, self.reporter)
         notices.say_if_build_moves(plan, resolved.choices, self.deployment, self.reporter)
         # A switch leaves the gateway alone, unless the new server can't do without its new routes.

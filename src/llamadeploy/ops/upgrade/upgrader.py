@@ -59,7 +59,7 @@ class Worse(Failure):
             f"{row.model}: {row.label} {row.old:g} to {row.new:g}" for row in result.having("worse")
         )
         fix = "Stay on the old build, or pass --force to move all the same."
-        super().__init__("too-slow", f"llama.cpp {result.new} is worse. {losses}.", fix)
+        super().__init__("upgrade-worse", f"llama.cpp {result.new} is worse. {losses}.", fix)
         self.result = result
 
 

@@ -66,10 +66,7 @@ class Preparation:
     models_max: int | None  # None: as many as fit
     force: bool
 
-    def prepare(self) -> Plan:
-        return self.check().fetch(self.context.reporter)
-
-    def check(self) -> "CheckedRouter":
+    def check(self) -> CheckedRouter:
         setup, deployment, reporter = self.setup, self.context.deployment, self.context.reporter
         placed = [self._place(loaded, record=True) for loaded in self.profiles]
         if setup.endpoint.gateway:
