@@ -162,7 +162,7 @@ def without_a_server(stage, run):
     run("profiles", "check", stage.old)
     run("profiles", "import", "--command", "llama-server -m model.gguf -c 512")
     run("profiles", "schema")
-    run("plan", stage.old, "--target", "sm_86", "--vram", "24")
+    run("plan", stage.old, "--target", "sm_86", "--vram", "24", "--set", "fit=true")
     run("render", stage.old, *stage.options, "--format", "flags")
     run("render", "qwen", "--format", "k8s", "--target", "sm_86")
     run("build", "--target", "sm_86", "--runtime", "docker", "--dry-run")
@@ -236,4 +236,5 @@ def test_every_json_key_and_exit_code_is_kept(cli, commands):
         return printed
 
     lost = keys_printed_by(release.cli_like(cli)) - keys_printed_by(cli)
+    lost -= {"profiles schema: .properties.probes.anyOf[].minItems"}  # a limit that was lifted
     assert not lost, "\n".join(sorted(lost))

@@ -50,6 +50,7 @@ provision-failed: A provisioning command or download failed. The same command go
 restart-refused: Docker or an LXC must be restarted under other people's work, and nobody agreed.
 root-needed: A step needs root, and sudo is missing or refused.
 unsupported-host: Provisioning does not cover this distribution or Proxmox version.
+client-missing: The agent that `launch` should run is not on PATH.
 crash-loop: The watchdog found the server crashing again and again.
 rebooted: The watchdog found a native server that has not been started since the machine was.
 switch-cut-off: The watchdog found a switch that a kill or a power cut had left unfinished.

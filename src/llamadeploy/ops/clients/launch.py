@@ -63,7 +63,7 @@ def _require_program(client: str, setup: templates.Setup, connection: Connection
         raise InvalidInput("invalid-usage", f"{client} is not a program for the terminal.", fix)
     if not shutil.which(setup.command[0]):
         fix = f"Install it: {setup.install}" if setup.install else "Install it."
-        raise Failure("file-error", f"There is no `{setup.command[0]}` on PATH.", fix)
+        raise Failure("client-missing", f"There is no `{setup.command[0]}` on PATH.", fix)
 
 
 def _without_proxy(connection: Connection) -> dict[str, str]:
