@@ -23,8 +23,9 @@ from llamadeploy.ops.remote.profiles import pack
 from llamadeploy.ops.remote.uploads import Uploads
 from llamadeploy.plan import dialect, render
 from llamadeploy.profile.imports import command, mounts, noxgle_env, spellings, variables
-from llamadeploy.profile.imports.imported import Imported
+from llamadeploy.profile.imports.imported import Given
 from llamadeploy.profile.imports.shell import Shell
+from llamadeploy.profile.imports.shell_syntax import simple_commands
 from llamadeploy.profile.loader import Loaded, load
 from llamadeploy.profile.schema import Profile
 from llamadeploy.settings import load_settings
@@ -87,6 +88,10 @@ def env(tmp_path):
     return read
 
 
+def pasted(text, folder=None):
+    return command.read(text, folder).only()
+
+
 def said(imported):
     return "\n".join(imported.warnings + imported.notes)
 
@@ -112,7 +117,7 @@ def test_unset_keys_take_the_launchers_defaults_and_say_so(env):
     wanted |= {"load_mode": "mlock", "fit": False, "jinja": True, "auto": False, "mmproj": None}
     assert wanted.items() <= imported.values.items()
     assert not imported.values.keys() & {"bind", "threads", "draft", "image_max_tokens"}
-    assert "CTX=65536" in said(imported) and "only this machine" in imported.warnings[0]
+    assert "CTX=65536" in said(imported) and "only this machine" in imported.warnings[1]
     assert env("MODEL=o/r:Q8_0\nSPEC_TYPE=ngram-mod").values["draft"] == {"type": "ngram"}
 
 
@@ -255,7 +260,8 @@ def test_variables_expand_as_in_a_shell(text):
 @given(st.lists(st.text() | NOISE, min_size=1), st.sampled_from([" ", " \\\n  ", " \\ \r\n"]))
 def test_quoted_words_come_back(words, gap):
     words = [word.replace("\r", "") for word in words]
-    (found,) = Shell(Path("/"), Imported()).commands(gap.join(map(shlex.quote, words)), "text")
+    ((read, _),) = simple_commands(gap.join(map(shlex.quote, words)), "text")
+    found = [each for word in read for each in Shell(Given("/", ""), {}, {}).words(word)]
     assert [word.text for word in found] == words
 
 
@@ -271,7 +277,7 @@ DOCKER = ["-v", "-p", "-e", "-it", "--mount", "--env-file", "-w", "--gpus", "--r
 def test_any_command_gives_a_profile_or_a_refusal(tmp_path, docker, flags):
     start = "llama-server" if docker is None else f"docker run {' '.join(docker)} image"
     try:
-        imported = command.read(f"{start} -m /m.gguf {' '.join(map(' '.join, flags))}", tmp_path)
+        imported = pasted(f"{start} -m /m.gguf {' '.join(map(' '.join, flags))}", tmp_path)
     except InvalidInput as refusal:
         assert refusal.message.startswith(("--command", "/")) and refusal.fix
     else:
@@ -281,7 +287,7 @@ def test_any_command_gives_a_profile_or_a_refusal(tmp_path, docker, flags):
 def test_a_docker_run_line(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", "/home/zoë")
     (tmp_path / "vars").write_text(f"LLAMA_ARG_N_PARALLEL=3\nDB_PASSWORD={SECRET}\n")
-    imported = command.read(
+    imported = pasted(
         f"""$ sudo docker run -itd --rm --gpus '"device=1"' --shm-size=2g -u $(id -u) \\
           -e LLAMA_ARG_STATIC_PATH=/data/ui \\
           -p127.0.0.1:9000:80 -p 22:22 -v "$(pwd)/my models":/data:ro -v old:/root/.cache \\
@@ -360,7 +366,7 @@ def test_a_docker_run_line(tmp_path, monkeypatch):
     ],
 )
 def test_other_commands(text, expected):
-    assert expected.items() <= command.read(text).values.items()
+    assert expected.items() <= pasted(text).values.items()
 
 
 @pytest.mark.parametrize(
@@ -378,7 +384,7 @@ def test_other_commands(text, expected):
         ("llama-server -m $(touch ran)", "runs none"),
         ("llama-server -m a; llama-server -m b", "second server"),
         ("llama-server -m a --chat-template-kwargs {a:1}", "not JSON"),
-        ("llama-server --models-dir x", "router"),
+        ("llama-server --models-dir x", "x can't be listed"),
         ("llama-server -m a --lora my adapter.gguf", "--lora: it takes one value"),
         ("llama-server -m a --lora-scaled l:half", "`lora.0.scale` is 'half'"),
         ("llama-server -m a --top-p 95", "--top-p: `sampling.top_p`"),
@@ -387,7 +393,7 @@ def test_other_commands(text, expected):
 )
 def test_a_bad_command_is_refused(text, telltale):
     with pytest.raises(InvalidInput, match=re.escape(telltale)):
-        command.read(text)
+        pasted(text)
 
 
 def test_the_spellings_agree_with_real_builds():
@@ -446,7 +452,7 @@ def test_rendered_flags_import_to_the_same_flags(values, ref):
         return render.flags(export(loaded, options, "native", host=Host(cores=4)))
 
     first = flags(values)
-    assert flags(command.read(first).values) == first
+    assert flags(pasted(first).values) == first
 
 
 def test_the_commands_take_a_file_named_just_env(cli):
@@ -459,8 +465,8 @@ def test_the_commands_take_a_file_named_just_env(cli):
     assert cli.json("profiles", "show", "new.yaml")["profile"] == shown["profile"]
     child = load(str(cli.profile("child", extends=".env", context=64))).profile
     assert (child.context, child.batch, child.auto) == (64, 640, False)
-    pasted = cli.json("profiles", "import", "--command", "llama-server -m /m.gguf --keep 2")
-    assert pasted["profile"]["extra_args"] == ["--keep", "2"] and pasted["notes"]
+    report = cli.json("profiles", "import", "--command", "llama-server -m /m.gguf --keep 2")
+    assert report["profile"]["extra_args"] == ["--keep", "2"] and report["notes"] and not cli.said
     assert cli.fails("profiles", "import", code=2)["cause"] == "invalid-usage"
 
 

@@ -2,6 +2,8 @@
 
 import json
 import sys
+from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -10,7 +12,7 @@ from llamadeploy.cli import options, output
 from llamadeploy.errors import Failure, InvalidInput
 
 if TYPE_CHECKING:
-    pass
+    from llamadeploy.profile.imports.setup import Setup
 
 app = typer.Typer()
 profiles = typer.Typer()
@@ -96,7 +98,11 @@ def check(
 @profiles.command("import")
 def import_profile(
     file: Annotated[
-        str | None, typer.Argument(metavar="[FILE.env]", help="A shell deployment's config file.")
+        str | None,
+        typer.Argument(
+            metavar="[FILE]",
+            help="A Compose file, unit, preset, llama-swap config, Modelfile, .env or script.",
+        ),
     ] = None,
     command: Annotated[
         str | None,
@@ -104,36 +110,57 @@ def import_profile(
             "--command", metavar="TEXT", help="A llama-server or `docker run` line; - for stdin."
         ),
     ] = None,
+    running: Annotated[
+        bool,
+        typer.Option(
+            "--running", help="Read a running server. Of several, name its process id or container."
+        ),
+    ] = False,
+    into: Annotated[
+        str, typer.Option(metavar="DIR", help="Where the profiles go, if there are several.")
+    ] = "imported",
     as_json: options.Json = False,
 ) -> None:
-    """Print a profile made from a .env file or a pasted command."""
-    from pathlib import Path
+    """Make a profile from the way that you run llama-server or Ollama now."""
+    from llamadeploy.profile.imports import written
+    from llamadeploy.support import paths
 
+    setup = _read_setup(file, command, running=running)
+    # The notes are in the profiles, as here they would bury the warnings.
+    for warning in setup.warnings:
+        output.reporter.warn(warning)
+    result: dict[str, object]
+    if imported := setup.only():
+        text = imported.as_yaml()
+        result = {"profile": imported.values, "yaml": text}
+    else:
+        deployments = written.write(setup, paths.expand(into))
+        output.reporter.step(f"Wrote {len(setup.models)} profiles to {into}. To serve them, run:")
+        text = "".join(f"{each.command}\n" for each in deployments)
+        result = {"deployments": [asdict(each) for each in deployments]}
+    if as_json:
+        output.json_result({**result, "warnings": setup.warnings, "notes": setup.notes})
+    else:
+        output.verbatim(text)
+
+
+def _read_setup(file: str | None, command: str | None, *, running: bool) -> "Setup":
+    from llamadeploy.profile.imports import command as pasted
+    from llamadeploy.profile.imports import formats
+    from llamadeploy.profile.imports import running as server
     from llamadeploy.support import paths
     from llamadeploy.support.userfile import MAX_BYTES
 
+    if running and command is None:
+        return server.read(file)
     if file is not None and command is None:
-        from llamadeploy.profile.imports import noxgle_env
-
-        imported = noxgle_env.read(paths.absolute(file, Path.cwd()))
-    elif command is not None and file is None:
-        from llamadeploy.profile.imports import command as pasted
-
-        if command == "-":  # as UTF-8, whatever the locale
-            command = sys.stdin.buffer.read(MAX_BYTES + 1).decode(errors="surrogateescape")
-        imported = pasted.read(command)
-    else:
-        fix = "Put the whole command in single quotes, or pipe it to --command -."
-        raise InvalidInput("invalid-usage", "Give either a .env file or --command.", fix)
-    for note in imported.notes:
-        output.reporter.step(note)
-    for warning in imported.warnings:
-        output.reporter.warn(warning)
-    if as_json:
-        remarks = {"warnings": imported.warnings, "notes": imported.notes}
-        output.json_result({"profile": imported.values, "yaml": imported.as_yaml(), **remarks})
-    else:
-        output.verbatim(imported.as_yaml())
+        return formats.read(paths.absolute(file, Path.cwd()))
+    if command is None or file is not None or running:
+        fix = "Put a whole command in single quotes, or pipe it to --command -."
+        raise InvalidInput("invalid-usage", "Give one of a file, --command and --running.", fix)
+    if command == "-":  # as UTF-8, whatever the locale
+        command = sys.stdin.buffer.read(MAX_BYTES + 1).decode(errors="surrogateescape")
+    return pasted.read(command)
 
 
 @profiles.command()

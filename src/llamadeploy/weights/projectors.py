@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 from llamadeploy import causes
 from llamadeploy.errors import Failure
 from llamadeploy.report import SILENT, Reporter
-from llamadeploy.weights import cache, cache_index, file_names, hub, store
+from llamadeploy.weights import cache, cache_index, file_names, hub, ollama, store
 from llamadeploy.weights.check import check_file, projector_width
 from llamadeploy.weights.header import Header
 from llamadeploy.weights.source import HubSource, Source
@@ -82,7 +82,10 @@ def _say_none_belongs(place: Source, reporter: Reporter) -> None:
 
 
 def _beside(path: Path, reporter: Reporter) -> Path | None:
+    if held := ollama.projector_of(path):
+        return held
     names = [file.name for file in path.parent.glob("*.gguf") if file.is_file()]
+    names += [] if path.name in names else ["this model.gguf"]  # it counts, whatever its name
     candidates = file_names.of_role("mmproj", names)
     if not candidates or _pools(model := check_file(path)):
         return None

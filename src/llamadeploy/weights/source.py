@@ -1,10 +1,12 @@
-"""Where a model file comes from: a local path, or a repository on the Hub."""
+"""Where a model file comes from: a local path, Ollama's store, or a repository on the Hub."""
 
 import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 from urllib.parse import parse_qs, unquote
+
+from llamadeploy.weights import ollama
 
 Role = Literal["model", "mmproj", "draft"]
 
@@ -56,7 +58,9 @@ Source = HubSource | Path
 
 
 def parse_source(text: str) -> Source:
-    """Parse a path, an hf:// source or a link. A ValueError is worded to follow a key's name."""
+    """Parse a path, a link, hf:// or ollama://. A ValueError is worded to follow a key's name."""
+    if text.startswith(ollama.SCHEME):
+        return ollama.model_file(text)
     if "://" not in text:
         source: Source = Path(text)
         name = text

@@ -1,1 +1,1 @@
-"""Profiles from a shell deployment's .env file, or from a pasted command."""
+"""Profiles from what people run today. Each format's reader makes a `Launch`, or several."""

@@ -1,119 +1,191 @@
-"""A pasted `llama-server` or `docker run` command."""
+"""From a command or a script to the llama-server that it starts, through Docker and `sh -c`."""
 
+import os
 import re
 from collections.abc import Sequence
+from copy import deepcopy
 from pathlib import Path
 
 from llamadeploy.errors import InvalidInput
-from llamadeploy.profile.imports.docker_run import DockerRun
-from llamadeploy.profile.imports.imported import CAUSE, Given, Imported
-from llamadeploy.profile.imports.invocation import Invocation
-from llamadeploy.profile.imports.mounts import Mounts
-from llamadeploy.profile.imports.shell import ASSIGNMENT, Shell
-from llamadeploy.profile.imports.translate import translate
+from llamadeploy.profile.imports import docker_run, spellings
+from llamadeploy.profile.imports.imported import CAUSE, OR_RUNNING, Given, Imported
+from llamadeploy.profile.imports.launch import Launch
+from llamadeploy.profile.imports.script import Command, Script
+from llamadeploy.profile.imports.setup import Setup
+from llamadeploy.profile.imports.shell import Shell
+from llamadeploy.profile.imports.variables import NAME
 from llamadeploy.support.userfile import MAX_BYTES
 
 _ORIGIN = "--command"
-_SERVER = re.compile(r"(.*/)?llama-server(\.exe)?|.*/server")
+_SERVER = re.compile(r"(.*/)?llama-server(\.exe|[-_][\w-]+)?|.*/server")
 _ENGINE = re.compile(r"(.*/)?(docker|podman|nerdctl)")
-_SHELL = re.compile(r"(.*/)?(ba)?sh")
-_HARMLESS = ("$", "sudo", "env", "export", "exec", "nohup", "time")
-_PASTE_ONE = "Paste one llama-server or `docker run` command, in single quotes."
+_SHELL = re.compile(r"(.*/)?(ba|da|a)?sh")
+_HARMLESS = ("$", "sudo", "env", "exec", "nohup", "time", "setsid", "tini", "dumb-init", "--")
+# These run the rest of the command too, but may change how it runs.
+_WRAPPERS = re.compile(r"nice|ionice|taskset|numactl|chrt|prlimit|stdbuf|timeout|screen|gosu")
+_LLAMA_IMAGE = re.compile(r"llama[-._]?(cpp|server)", re.IGNORECASE)
+_OTHER_IMAGE = re.compile(r"vllm|sglang|whisper|kobold|diffusion|cpp-python|llama-swap|ollama")
+_NAMES_A_MODEL = re.compile(r"-m|-mu|-hf|-hfr|--(hf-repo|model-url|models-\w+)(=.*)?|.*\.gguf")
+_GIVE_ONE = f"Give one llama-server or `docker run` command. {OR_RUNNING}"
 
 
-def read(text: str, folder: Path | None = None) -> Imported:
-    """Import a command. Relative paths and `$(pwd)` count from `folder`, or the current one."""
+class OtherProgram(InvalidInput):
+    """What is started is not llama-server, or not visibly so."""
+
+    def __init__(self, place: str, problem: str) -> None:
+        super().__init__(CAUSE, f"{place}: {problem}.", _GIVE_ONE)
+        self.problem = problem
+
+
+def read(text: str, folder: Path | None = None, file: Path | None = None) -> Setup:
+    """Import a command or a script. Relative paths count from `folder`, or the current one."""
+    origin = str(file or _ORIGIN)
     if len(text) > MAX_BYTES:
-        raise InvalidInput(CAUSE, f"{_ORIGIN} is over {MAX_BYTES // 1024} KiB.", _PASTE_ONE)
-    out = Imported(places={(): _ORIGIN})
-    shell = Shell(folder or Path.cwd(), out)
-    words = _the_command(text, _ORIGIN, shell, out)
-    invocation = Invocation(out, Mounts(shell.folder))
-    docker_run = None
-    if run := _after_run(words):
-        docker_run = DockerRun(invocation, shell)
-        words = _inside(docker_run.read(words[run:]), invocation)
-        for name in sorted(shell.assigned.keys() - shell.referred_to):
-            out.warn(shell.assigned[name].named(name), "Left out: no -e gives it to the container.")
-    else:
-        _read_variables(shell, invocation)
-    invocation.read_flags(words[1:] if words and _SERVER.fullmatch(words[0].text) else words)
-    if "port" not in invocation.settings:  # so that its clients still find it
-        invocation.set("port", Given("8080", f"{_ORIGIN}: llama-server's default port"))
-    if docker_run:
-        docker_run.publish()
-    return translate(invocation)
+        raise InvalidInput(CAUSE, f"{origin} is over {MAX_BYTES // 1024} KiB.", _GIVE_ONE)
+    launch = Launch.at(origin, folder or Path.cwd())
+    pasted = not (file or text.startswith("#!"))
+    launch = _in_script(Given(text, origin), launch, file, pasted=pasted)
+    return Setup([launch.deployment(file.stem if file else "default")], Imported())
 
 
-def _the_command(text: str, origin: str, shell: Shell, out: Imported) -> list[Given]:
-    """The server's command, from its program on. Flags alone will do, as `render` prints them."""
-    found: list[Given] = []
-    for words in shell.commands(text, origin):
-        start = next((n for n in range(len(words)) if _starts_server(words, n)), None)
-        if start is not None and found:
-            raise words[start].refuse("this is a second server", _PASTE_ONE)
-        if found:
-            out.warn(words[0], "A command after the server's is left out.")
-        elif len(words) == 2 and words[0].text == "cd":
-            shell.change_folder(words[1])
-        else:
-            _read_prefix(words[:start], shell, out)
-            found = [] if start is None else words[start:]
+def follow(words: Sequence[Given], launch: Launch) -> Launch:
+    """The launch that a program and its arguments come to. `launch` is left as it was."""
+    start = _program(words)
+    launch, (program, *rest) = deepcopy(launch), words[start:]
+    for word in words[:start]:
+        if found := re.match(rf"({NAME})=", word.text):
+            launch.variables[found[1]] = word.but(word.text[found.end() :])
+        elif word.problem:
+            raise word.refuse(word.problem, OR_RUNNING)
+        elif _WRAPPERS.fullmatch(Path(word.text).name):
+            launch.out.warn(word, f"`{word.text:.40}` is left out, as it is not the server.")
+    texts = [word.text for word in rest]
+    if _ENGINE.fullmatch(program.text):
+        return in_container(docker_run.read(rest[texts.index("run") + 1 :], launch), launch)
+    if _SHELL.fullmatch(program.text):
+        script = rest[(at := _script_at(texts))]
+        if rest[at + 2 :]:
+            raise script.refuse("this script is given arguments, which are not read", OR_RUNNING)
+        return _in_script(script, launch)
+    launch.flags = rest[1:] if Path(program.text).name == "llama" else rest
+    return launch
+
+
+def in_container(words: Sequence[Given], launch: Launch) -> Launch:
+    """Follow what a container runs: flags for its image's entry point, or a program."""
+    container = launch.container
+    assert container
+    texts = [word.text for word in words]
+    if container.entry_point or (texts and not texts[0].startswith("-")):
+        return follow([*container.entry_point, *words], launch)
+    image = container.image.text if container.image else ""
+    for_the_server = any(name.startswith("LLAMA_ARG_") for name in launch.variables)
+    serves = (
+        _LLAMA_IMAGE.search(image) or for_the_server or any(map(_NAMES_A_MODEL.fullmatch, texts))
+    )
+    if _OTHER_IMAGE.search(image) or not serves:
+        raise OtherProgram(launch.out.place(()), f"`{image:.80}` is not llama-server's image")
+    container.own_entry_point = True
+    # With one of these, upstream's `full` image serves.
+    launch.flags = list(words[1:] if texts[:1] in (["--server"], ["-s"]) else words)
+    return launch
+
+
+def is_server(words: Sequence[str]) -> bool:
+    in_one_program = Path(words[0]).name == "llama" and words[1:2] in (["serve"], ["server"])
+    return bool(_SERVER.fullmatch(words[0])) or in_one_program
+
+
+def _program(words: Sequence[Given]) -> int:
+    """Where the server begins, or the `docker run` or `sh -c` that may hold it."""
+    wrapped = False
+    texts = [word.text for word in words]
+    for at, word in enumerate(words):
+        name, rest = Path(word.text).name, texts[at + 1 :]
+        if re.match(rf"{NAME}=", word.text):
+            continue
+        if (
+            is_server(texts[at:])
+            or (_ENGINE.fullmatch(word.text) and "run" in rest[: 1 + (rest[:1] == ["container"])])
+            or (_SHELL.fullmatch(word.text) and _script_at(rest))
+        ):
+            return at
+        if word.problem and not wrapped and {"-m", "--model", "-hf", "-ngl"} & set(rest[:20]):
+            if "llama-server" in word.text:  # such as $(which llama-server)
+                return at
+            raise OtherProgram(word.place, f"the program is not known, as {word.problem}")
+        wrapped = wrapped or name in _HARMLESS or bool(_WRAPPERS.fullmatch(name))
+        if not wrapped or name in ("echo", "pkill", "pgrep", "killall", "systemctl", "cp", "ln"):
+            break
+    first = words[0] if words else Given("", "the command")
+    raise OtherProgram(first.place, f"this runs `{first.text:.60}`, not llama-server")
+
+
+def _script_at(arguments: Sequence[str]) -> int:
+    """Where the script of `sh -c` is among the shell's arguments, or 0."""
+    for at, text in enumerate(arguments[:-1]):
+        if re.fullmatch(r"-[a-z]*c[a-z]*", text):
+            return at + 1
+        if not text.startswith("-") and text != "pipefail":
+            break
+    return 0
+
+
+def _in_script(
+    script: Given, launch: Launch, file: Path | None = None, *, pasted: bool = False
+) -> Launch:
+    mounts = launch.mounts
+    folder = Given(mounts.workdir or str(mounts.base), script.place, mounts.unknown_folder)
+    shell = Shell(folder, launch.variables, {} if launch.container else os.environ, file)
+    remarks = Imported()
+    found: Launch | None = None
+    other = OtherProgram(script.place, "nothing here starts llama-server")
+    text = script.value if script.problem else script.text
+    for command in Script(shell, remarks, pasted=pasted).commands(text, script.place):
+        first = command.words[0]
+        # Flags alone will do, as `render` prints them.
+        alone = pasted and not found and re.match("--?[a-z]", first.text)
+        words = [first.but("llama-server")] * bool(alone) + command.words
+        try:
+            _program(words)
+            server = follow(words, _as_started(command, launch))
+        except OtherProgram as error:
+            if "not known" in error.message or _ENGINE.fullmatch(first.text):
+                other = error
+            continue
+        if any(
+            word.text in ("--version", "--help", "-h", "--list-devices") for word in server.flags
+        ):
+            continue
+        _require_one_start(command, second=bool(found))
+        found = server
+        found.used |= shell.referred_to
+        found.out.warnings += remarks.warnings
+        for name, given in command.unexported.items():
+            if re.match(spellings.SETS_THE_SERVER, name) and name not in shell.referred_to:
+                found.out.warn(given.named(name), "Left out, as the script does not export it.")
     if not found:
-        raise InvalidInput(CAUSE, f"{origin}: nothing here starts llama-server.", _PASTE_ONE)
+        raise other
+    if "not known" in other.message:
+        found.out.warnings.append(f"{other.message} If it is a server too, it is left out.")
+    if shell.referred_to & {"@", "*", "1"}:
+        found.out.note(script, "Read as if the script were given no arguments.")
     return found
 
 
-def _starts_server(words: Sequence[Given], at: int) -> bool:
-    text = words[at].text
-    if text.startswith("-"):
-        return at == 0
-    is_server = _SERVER.fullmatch(text) and not ASSIGNMENT.match(text)
-    # As an argument of `pkill` or `docker stop`, it has no flags after it.
-    runs = at == 0 or any(word.text.startswith("-") for word in words[at + 1 : at + 2])
-    runs = runs or bool(ASSIGNMENT.match(words[at - 1].text))
-    return bool((is_server and runs) or _after_run(words[at : at + 3]))
+def _as_started(command: Command, launch: Launch) -> Launch:
+    launch = deepcopy(launch)
+    launch.variables = command.variables
+    launch.mounts.enter(command.folder)
+    return launch
 
 
-def _after_run(words: Sequence[Given]) -> int:
-    """Where the options of `docker run` begin, or 0 for another command."""
-    texts = [word.text for word in words[:3]]
-    if not _ENGINE.fullmatch(texts[0]):
-        return 0
-    return 2 if texts[1:2] == ["run"] else 3 if texts[1:] == ["container", "run"] else 0
-
-
-def _read_prefix(words: Sequence[Given], shell: Shell, out: Imported) -> None:
-    others = []
-    for word in words:
-        if assignment := ASSIGNMENT.match(word.text):
-            shell.assigned[assignment[1]] = word.but(assignment[2])
-        elif word.text not in _HARMLESS:
-            others.append(word)
-    if others:  # only its name: its arguments may be secrets
-        out.warn(others[0], f"`{others[0].text:.40}` is left out, as it is not the server.")
-
-
-def _read_variables(shell: Shell, invocation: Invocation) -> None:
-    for name, given in shell.assigned.items():
-        if name in shell.referred_to and not name.startswith(("LLAMA_", "GGML_", "CUDA_")):
-            invocation.out.note(given.named(name), "Used only within other values.")
-        else:
-            invocation.read_variable(name, given)
-
-
-def _inside(words: list[Given], invocation: Invocation) -> list[Given]:
-    """What the container runs: flags for its entry point, the server by name, or a script."""
-    texts = [word.text for word in words]
-    if texts[:1] in (["--server"], ["-s"]):  # how upstream's `full` image is told to serve
-        return words[1:]
-    script = 1 if texts and _SHELL.fullmatch(texts[0]) else 0
-    # With --entrypoint sh there is only the -c, which is also the server's flag for the context.
-    if len(texts) == script + 2 and texts[script] in ("-c", "-lc") and " " in texts[-1]:
-        shell = Shell(Path(invocation.mounts.workdir or "/"), invocation.out)
-        words = _the_command(words[-1].value, words[-1].place, shell, invocation.out)
-        invocation.mounts.workdir = str(shell.folder)
-        _read_variables(shell, invocation)
-    elif texts and not (texts[0].startswith("-") or _SERVER.fullmatch(texts[0])):
-        raise words[0].refuse(f"the container runs `{texts[0]:.40}`, not llama-server", _PASTE_ONE)
-    return words
+def _require_one_start(command: Command, *, second: bool) -> None:
+    first = command.words[0]
+    blocks = [block for block in command.blocks if block.kind != "group"]
+    if again := next((block for block in blocks if block.kind in ("loop", "function")), None):
+        problem = f"the server starts in {again}, so its values depend on how that runs"
+        raise first.refuse(problem, OR_RUNNING)
+    if second:
+        where = f", and which one starts depends on {blocks[0]}" if blocks else ""
+        raise first.refuse(f"this is a second server{where}", _GIVE_ONE)

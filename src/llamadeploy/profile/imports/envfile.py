@@ -37,7 +37,7 @@ class EnvFile:
         return given.but(text)
 
 
-def read(path: Path) -> EnvFile:
+def read(path: Path, *, expands: bool = True) -> EnvFile:
     """Read a .env file. No error quotes its line, which may hold a secret."""
     found = EnvFile()
     for binding in parse_stream(io.StringIO(userfile.read_text(path, CAUSE))):
@@ -53,11 +53,8 @@ def read(path: Path) -> EnvFile:
         if binding.value is None or not re.fullmatch(r"[\w.-]+", binding.key or ""):
             if "\0" in source:  # as in UTF-16 with no mark
                 raise given.refuse(*userfile.NOT_UTF8)
-            fix = (
-                "Close any quote, and start a comment with #. For a script, run "
-                "`llamadeploy profiles import --command - < FILE`."
-            )
+            fix = "Close any quote, and start a comment with #."
             raise given.refuse("not a KEY=value line", fix)
-        literal = source.partition("=")[2].lstrip().startswith("'")
+        literal = not expands or source.partition("=")[2].lstrip().startswith("'")
         found.assignments.append((binding.key or "", given if literal else found.expanded(given)))
     return found

@@ -9,8 +9,12 @@ from pydantic import ValidationError
 from llamadeploy.errors import InvalidInput
 from llamadeploy.profile.schema import Profile
 from llamadeploy.support import userfile, yamlfile
+from llamadeploy.weights import ollama
 
 CAUSE = "invalid-profile"
+OR_RUNNING = (
+    "`llamadeploy profiles import --running` reads the exact values from a server that is running."
+)
 _TRUTH = {
     **dict.fromkeys(("on", "true", "yes", "1", "enabled"), True),
     **dict.fromkeys(("off", "false", "no", "0", "disabled"), False),
@@ -29,7 +33,7 @@ class Given:
     @property
     def value(self) -> str:
         if self.problem:
-            raise self.refuse(self.problem, "Write the value out.")
+            raise self.refuse(self.problem, f"Write the value out. {OR_RUNNING}")
         if "\0" in self.text:
             raise self.refuse("it holds a NUL character", "Save it as UTF-8.")
         return self.text
@@ -42,6 +46,11 @@ class Given:
         if self.truth is None:
             raise self.refuse(f"{self.text!r:.80} should be on or off", "Correct it.")
         return self.truth
+
+    def require_count(self) -> int:
+        if not re.fullmatch(r"[0-9]{1,9}", self.value):
+            raise self.refuse(f"{self.text!r:.80} should be a whole number", "Correct it.")
+        return int(self.text)
 
     def but(self, text: str) -> "Given":
         return Given(text, self.place, self.problem)
@@ -75,8 +84,10 @@ class Imported(userfile.Document):
 
     def validate(self) -> None:
         """Check the values, and turn each into the plain form that is printed and run."""
+        # Ollama's name is kept, as its file changes with each pull and need not be here yet.
+        held = {"model": m} if str(m := self.values.get("model")).startswith(ollama.SCHEME) else {}
         try:
-            profile = Profile.model_validate(self.values)
+            profile = Profile.model_validate(self.values | dict.fromkeys(held, "/"))
         except ValidationError as error:
             hint = "docs/moving.md says what each setting becomes."
             failure = userfile.explain(error, Profile, self, CAUSE, hint)
@@ -84,7 +95,7 @@ class Imported(userfile.Document):
                 keys = [k for k in re.findall(r"`(\w+)", failure.message) if (k,) in self.places]
                 failure.evidence = tuple(f"`{k}` is from {self.places[k,]}" for k in keys)
             raise failure from error
-        self.values = profile.model_dump(mode="json", exclude_unset=True)
+        self.values = profile.model_dump(mode="json", exclude_unset=True) | held
 
     def as_yaml(self) -> str:
         remarks = [f"warning: {text}" for text in self.warnings] + self.notes

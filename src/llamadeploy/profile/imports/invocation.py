@@ -2,17 +2,19 @@
 
 import re
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from llamadeploy.errors import suggest
 from llamadeploy.profile import file_keys
 from llamadeploy.profile.imports import spellings
-from llamadeploy.profile.imports.imported import Given, Imported
+from llamadeploy.profile.imports.imported import OR_RUNNING, Given, Imported
 from llamadeploy.profile.imports.mounts import Mounts
 
 _ADD_UP = ("override_tensors", "draft.type", "alias")  # of any other, the last one counts
 _FOR_THE_SERVER = ("GGML_", "LLAMA_", "MTMD_", "CUDA_", "CUBLAS_", "NCCL_", "OMP_", "GOMP_")
+# These say nothing about how a model is served.
+_ROUTINE = re.compile(r"PATH|HOME|USER|TZ|LANG|LC_\w+|TERM|P[UG]ID|NVIDIA_\w+|NV_\w+|XDG_\w+")
 _VARIABLES = {
     "LLAMA_API_KEY": "api_key",
     "HF_TOKEN": "hub_token",
@@ -38,8 +40,20 @@ class Invocation:
             self.out.warn(earlier, f"Left out, as it is set again by {given.place}.")
         self.settings[setting] = given
 
-    def read_variable(self, name: str, given: Given) -> None:
-        """Read one variable. Call it before `read_flags`, as flags beat variables."""
+    def read_variables(self, variables: Mapping[str, Given], used: Collection[str]) -> None:
+        """Call it before `read_flags`, as flags beat variables. Other values refer to `used`."""
+        others = [name for name in variables if not is_for_the_server(name)]
+        for name, given in variables.items():
+            if name not in others:
+                self._read_variable(name, given)
+        whole = Given("", self.out.place(()))
+        if routine := [name for name in others if _ROUTINE.fullmatch(name)]:
+            self.out.note(whole, f"Not needed: {', '.join(routine)}")
+        if unread := [name for name in others if name not in routine and name not in used]:
+            names = ", ".join(unread)
+            self.out.warn(whole, f"Left out: {names}. If the server needs one, add it under `env`.")
+
+    def _read_variable(self, name: str, given: Given) -> None:
         given = given.named(name)
         short = name.removeprefix("LLAMA_ARG_") if name.startswith("LLAMA_ARG_") else ""
         if setting := _VARIABLES.get(name) or spellings.TAKES_VALUE.get(short):
@@ -53,30 +67,19 @@ class Invocation:
         elif spellings.is_secret(name):
             self.out.warn(given, "Left out, as it may be a secret.")
         elif name in ("CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES"):
-            self.read_gpus(given)
+            read_gpus(given, self.out)
         elif name == "LLAMA_CACHE":
             self.out.warn(given, "Left out. `llamadeploy pull --from` adopts the weights there.")
-        elif name.startswith(_FOR_THE_SERVER):
+        else:
             self.out.give(f"env.{name}", given.value, given)
-        elif name == "NVIDIA_DRIVER_CAPABILITIES":
-            self.out.note(given, "Not needed: llamadeploy attaches the GPU.")
-        else:
-            self.out.warn(given, "Left out. If the server needs it, add it under `env`.")
-
-    def read_gpus(self, given: Given) -> None:
-        chosen = given.text.strip("\"'").removeprefix("device=")
-        if chosen == "all":
-            self.out.note(given, "Not needed: every GPU is used unless `up` is given --gpus.")
-        else:
-            self.out.warn(given, "A profile does not choose GPUs. Give `up` --gpus, or --cpu.")
 
     def read_flags(self, words: Sequence[Given]) -> None:
         left, flag = deque(words), "the program"
         while left:
             word = left.popleft()
+            if word.problem and not (_is_flag(word) and "=" in word.text):
+                raise word.refuse(word.problem, f"Write its words in its place. {OR_RUNNING}")
             if not _is_flag(word):
-                if word.problem:
-                    raise word.refuse(word.problem, "Write its words in its place, or remove it.")
                 fix = "Put a value that holds spaces in quotes, and start a flag with - or --."
                 # Not quoted, as it may be a secret.
                 raise word.refuse(f"a word after {flag} belongs to no flag", fix)
@@ -91,7 +94,7 @@ class Invocation:
                 self.set(spellings.TAKES_VALUE[flag], origin if equals else _next(flag, word, left))
             else:
                 values = [origin] if equals else []
-                while left and not _is_flag(left[0]):
+                while left and not _is_flag(left[0]) and flag not in spellings.BARE:
                     values.append(left.popleft().named(flag))
                 read = self._read_adapters if flag in file_keys.ADAPTER_FLAGS else self._pass_on
                 read(origin.but(flag), values)
@@ -120,6 +123,17 @@ class Invocation:
         close = suggest(flag.text, [w for w in known if _one_typo(flag.text, w)], check)
         self.out.note(flag, f"No key has this, so it goes to `extra_args`. {close}")
         self.extra_args += [flag, *values]
+
+
+def is_for_the_server(name: str) -> bool:
+    return name.startswith(_FOR_THE_SERVER) or name in ("HF_TOKEN", "NVIDIA_VISIBLE_DEVICES")
+
+
+def read_gpus(given: Given, out: Imported) -> None:
+    if given.text.strip("\"'").removeprefix("device=") == "all" and not given.problem:
+        out.note(given, "Not needed: every GPU is used unless `up` is given --gpus.")
+    else:
+        out.warn(given, "A profile does not choose GPUs. Give `up` --gpus, or --cpu.")
 
 
 def _is_flag(word: Given) -> bool:

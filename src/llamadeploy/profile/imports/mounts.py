@@ -5,8 +5,8 @@ import posixpath
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
-from llamadeploy.profile.imports.imported import Given, Imported
-from llamadeploy.support.paths import absolute
+from llamadeploy.profile.imports.imported import OR_RUNNING, Given, Imported
+from llamadeploy.support.paths import absolute, expand
 
 VOLUMES = Path("/var/lib/docker/volumes")  # unless the engine's data-root was moved
 
@@ -20,8 +20,23 @@ class Mounts:
     base: Path  # what relative paths on this machine count from
     folders: dict[str, Path] = field(default_factory=dict)  # inside -> here
     workdir: str | None = None  # a container's, where every path is known to be a container's
+    unknown_folder: str | None = None  # why a relative path can't be followed
+
+    def enter(self, folder: Given) -> None:
+        """Let relative paths count from this folder, which is a container's if we are in one."""
+        self.unknown_folder = folder.problem
+        if self.workdir:
+            self.workdir = folder.text
+        else:
+            self.base = Path(folder.text)
+
+    def here(self, given: Given) -> Path:
+        """A path that is known to be this machine's."""
+        self._require_folder(given)
+        return self.base / expand(given.value)
 
     def on_host(self, given: Given, out: Imported) -> Path:
+        self._require_folder(given)
         text = posixpath.join(self.workdir or "", given.value)
         path = self._mapped(text)
         if not path:
@@ -41,6 +56,10 @@ class Mounts:
     def caches(self) -> list[Path]:
         """Where the old server may have kept what it downloaded."""
         return [path for inside, path in self.folders.items() if "cache" in inside]
+
+    def _require_folder(self, given: Given) -> None:
+        if self.unknown_folder and not given.value.startswith(("/", "~")):
+            raise given.refuse(f"it is a relative path, and {self.unknown_folder}", OR_RUNNING)
 
     def _mapped(self, text: str) -> Path | None:
         inside = PurePosixPath(posixpath.normpath(text))

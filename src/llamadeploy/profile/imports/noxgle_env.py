@@ -8,7 +8,7 @@ from llamadeploy.errors import InvalidInput
 from llamadeploy.profile.imports import envfile, mounts, spellings
 from llamadeploy.profile.imports.imported import CAUSE, Given, Imported
 from llamadeploy.profile.imports.invocation import Invocation
-from llamadeploy.profile.imports.translate import refuse_router, translate
+from llamadeploy.profile.imports.translate import translate
 
 # Each key's setting, and the value that the launchers give it when it is unset or empty.
 _PLAIN: dict[str, tuple[str, str | None]] = {
@@ -54,6 +54,9 @@ _ELSEWHERE = {
     "LLAMA_REPO": "To build a fork, clone it and run `llamadeploy build --source DIR`.",
     "HF_TOKEN": "No profile holds a secret; set it where you run llamadeploy.",
 }
+# No other project's file has these.
+_TELLTALES = {"NGLAYERS", "CPUMOE", "FLASHATTN", "MODEL_FLAG", "MMAP_FLAG", "MMPROJ_FLAG"}
+_TELLTALES |= {"DRAFT_FLAG", "GPU_LAYERS_DRAFT", "LLAMA_REF", "LLAMA_NATIVE"}
 _ALWAYS = {
     "jinja": "on",
     "fit": "off",
@@ -65,18 +68,23 @@ _HUB_CACHE = "/root/.cache/huggingface"
 
 def read(path: Path) -> Imported:
     out = Imported(places={(): str(path)})
-    keys = _keys(path, out)
+    file = envfile.read(path)
+    keys = _keys(file, out)
     if "MODEL" not in keys:
         fix = "Add MODEL=owner/repo:Q4_K_M, or MODEL=/path/to/model.gguf."
         raise InvalidInput(CAUSE, f"{path}: MODEL is not set.", fix)
-    invocation = Invocation(out, _mounts(path))
+    invocation = Invocation(out, mounts_of(path))
     whole = Given("", str(path))
+    is_its_own = _is_its_own(file, out)
     _weights(keys, invocation, whole)
-    _switches(keys, invocation, whole)
+    if is_its_own:
+        _always(keys, invocation, whole)
+    _switches(keys, invocation)
     for key, (setting, _) in _PLAIN.items():
         if key in keys:
             invocation.set(setting, keys[key])
-    _defaults(keys, invocation, whole)
+    if is_its_own:
+        _defaults(keys, invocation, whole)
     if (ref := keys.get("LLAMA_REF")) and ref.value in ("master", "latest"):
         out.warn(ref, f"Left out, as {ref.value} moves. A fixed build runs; a tag names another.")
     elif ref:
@@ -84,9 +92,22 @@ def read(path: Path) -> Imported:
     return translate(invocation)
 
 
-def _keys(path: Path, out: Imported) -> dict[str, Given]:
+def _is_its_own(file: envfile.EnvFile, out: Imported) -> bool:
+    """Other projects have a MODEL and a PORT too, and other defaults."""
+    names, whole = {name for name, _ in file.assignments}, Given("", out.place(()))
+    if names & _TELLTALES:
+        return True
+    if names <= {*KEYS, *_ELSEWHERE, *file.referred_to}:
+        out.warn(
+            whole, "Read as noxgle/llama's, with its defaults. If it is not, import what reads it."
+        )
+        return True
+    out.warn(whole, "Whatever reads this file may add settings. To have those too, import that.")
+    return False
+
+
+def _keys(file: envfile.EnvFile, out: Imported) -> dict[str, Given]:
     """The keys that have a value. Shell files carry other variables too, so those only warn."""
-    file = envfile.read(path)
     keys: dict[str, Given] = {}
     for key, line in file.assignments:
         given = line.named(key)
@@ -98,7 +119,8 @@ def _keys(path: Path, out: Imported) -> dict[str, Given]:
                 raise given.refuse("its value runs over several lines", "Close the quote.")
             keys[key] = given.but(given.value.strip())
         elif key == "MODELS_PRESET" and given.text:
-            raise refuse_router(given)
+            fix = "Import its preset file, which prints a `llamadeploy router` command."
+            raise given.refuse("this starts a router, which is not one profile", fix)
         elif key in _ELSEWHERE:
             out.warn(given, f"Left out. {_ELSEWHERE[key]}")
         elif key in file.referred_to:
@@ -125,7 +147,7 @@ def _misspelt(key: str) -> str | None:
     return next(iter(one_letter + get_close_matches(word, KEYS, n=1, cutoff=0.8)), None)
 
 
-def _mounts(path: Path) -> mounts.Mounts:
+def mounts_of(path: Path) -> mounts.Mounts:
     """The deployment's mounts. The file is its `.env`, or in its `configs/`, beside `models/`."""
     found = mounts.Mounts(path.parent)
     for root in (path.parent, path.parent.parent):
@@ -182,22 +204,30 @@ def _chosen(flag: Given | None, usual: str, other: str, wanted: str) -> str:
     return setting
 
 
-def _switches(keys: dict[str, Given], invocation: Invocation, whole: Given) -> None:
-    out = invocation.out
+def _always(keys: dict[str, Given], invocation: Invocation, whole: Given) -> None:
     for setting, value in _ALWAYS.items():
         invocation.set(setting, whole.but(value))
-    out.note(whole, "As in noxgle/llama: --jinja, --fit off, --mlock, no preserve_thinking.")
-    mmap = keys.get("MMAP_FLAG", whole.but("off"))
-    mmap = mmap.but({"--no-mmap": "off", "--mmap": "on"}.get(mmap.text, mmap.text))
-    if mmap.truth is None:
-        raise mmap.refuse(f"{mmap.text!r:.80} should be --no-mmap or --mmap", "Correct it.")
-    if mmap.truth:
-        out.warn(mmap, "This now takes effect. noxgle/llama passed --no-mmap whatever it said.")
-    invocation.set("mmap", mmap)
+    invocation.out.note(
+        whole, "As in noxgle/llama: --jinja, --fit off, --mlock, no preserve_thinking."
+    )
+    if "MMAP_FLAG" not in keys:
+        invocation.set("mmap", whole.but("off"))
+    invocation.out.give("env.GGML_CUDA_GRAPH_OPT", "1", whole)
+
+
+def _switches(keys: dict[str, Given], invocation: Invocation) -> None:
+    out = invocation.out
+    if mmap := keys.get("MMAP_FLAG"):
+        mmap = mmap.but({"--no-mmap": "off", "--mmap": "on"}.get(mmap.text, mmap.text))
+        if mmap.truth is None:
+            raise mmap.refuse(f"{mmap.text!r:.80} should be --no-mmap or --mmap", "Correct it.")
+        if mmap.truth:
+            out.warn(mmap, "This now takes effect. noxgle/llama passed --no-mmap whatever it said.")
+        invocation.set("mmap", mmap)
     if no_host := keys.get("NO_HOST"):
         invocation.set("no_host", no_host.but("on") if no_host.text == "--no-host" else no_host)
-    graphs = keys.get("GGML_CUDA_GRAPH_OPT", whole.but("1"))
-    out.give("env.GGML_CUDA_GRAPH_OPT", str(int(graphs.require_truth())), graphs)
+    if graphs := keys.get("GGML_CUDA_GRAPH_OPT"):
+        out.give("env.GGML_CUDA_GRAPH_OPT", str(int(graphs.require_truth())), graphs)
 
 
 def _defaults(keys: dict[str, Given], invocation: Invocation, whole: Given) -> None:

@@ -73,7 +73,9 @@ _VALUES = {
     "tls_key": "--ssl-key-file SSL_KEY_FILE",
     "tls_cert": "--ssl-cert-file SSL_CERT_FILE",
     "api_prefix": "--api-prefix API_PREFIX",
-    "router": "--models-preset --models-dir MODELS_PRESET MODELS_DIR",
+    "models_preset": "--models-preset MODELS_PRESET",
+    "models_dir": "--models-dir MODELS_DIR",
+    "models_max": "--models-max MODELS_MAX",
 }
 # These take no value: the spellings that turn each on, and those that turn it off.
 _SWITCHES = {
@@ -98,6 +100,28 @@ SWITCHES = {
     for words, state in zip(pair, (True, False), strict=True)
     for word in words.split()
 }
+# Flags with no key of their own that take no value: those with a `--no-` form, and the rest.
+_NEGATABLE = """agent cache-idle-slots cache-prompt cont-batching context-shift cors-credentials
+escape kv-offload kv-unified log-prefix log-timestamps models-autoload op-offload perf
+prefill-assistant reasoning-preserve repack skip-chat-parsing slots spec-draft-backend-sampling ui
+ui-mcp-proxy warmup webui webui-mcp-proxy"""
+_ONLY_ON = """allow-unauthenticated-tools backend-sampling check-tensors connect cpu-moe-draft
+ignore-eos log-verbose lora-init-without-apply media-allow-private-urls offline props reuse-port
+spec-default spec-draft-cpu-moe special spm-infill swa-full tts-use-guide-tokens
+ui-mcp-proxy-allow-private-urls verbose"""
+BARE = {f"--{no}{name}" for name in _NEGATABLE.split() for no in ("", "no-")}
+BARE |= {f"--{name}" for name in _ONLY_ON.split()}
+# Their short forms, which a preset writes with no dash.
+_SHORT = """ag=agent bs=backend-sampling cb=cont-batching cmoed=cpu-moe-draft
+cpent=checkpoint-every-n-tokens ctkd=cache-type-k-draft ctvd=cache-type-v-draft dt=defrag-thold
+e=escape fitt=fit-target j=json-schema jf=json-schema-file kvo=kv-offload kvu=kv-unified
+l=logit-bias lcd=lookup-cache-dynamic lcs=lookup-cache-static lzm=lazy-mode mg=main-gpu
+mmdev=mmproj-device ncffn=n-cpu-ffn ncmoed=n-cpu-moe-draft nkvo=no-kv-offload no-ag=no-agent
+no-kvu=no-kv-unified nocb=no-cont-batching nr=no-repack otd=override-tensor-draft r=reverse-prompt
+sp=special sps=slot-prompt-similarity tbd=threads-batch-draft td=threads-draft to=timeout
+ts=tensor-split v=verbose cms=checkpoint-min-step"""
+LONG = dict(pair.split("=") for pair in _SHORT.split())
+SETS_THE_SERVER = r"(?:LLAMA_ARG_|GGML_|CUDA_VISIBLE_DEVICES)"
 # Flags with no key of their own, whose value is a path.
 NAMES_A_FILE = re.compile(r"--(lookup-cache-\w+|(.+-)?(file|path|dir))|-lcd")
 _SECRET = re.compile(
@@ -108,3 +132,18 @@ _SECRET = re.compile(
 
 def is_secret(name: str) -> bool:
     return bool(_SECRET.search(name))
+
+
+def flag_of(key: str) -> str:
+    """The flag that a preset's key stands for."""
+    is_short = f"-{key}" in TAKES_VALUE or f"-{key}" in SWITCHES
+    return f"-{key}" if is_short else f"--{LONG.get(key, key)}"
+
+
+def meaning(word: str) -> str:
+    """What a flag or a variable sets, which is the same for all of its spellings."""
+    word = word.removeprefix("LLAMA_ARG_")
+    if setting := TAKES_VALUE.get(word) or SWITCHES.get(word, ("",))[0]:
+        return setting
+    name = word.lstrip("-").lower().replace("_", "-")
+    return LONG.get(name, name).removeprefix("no-")

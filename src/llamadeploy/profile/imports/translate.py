@@ -4,9 +4,8 @@ import ipaddress
 import json
 import re
 
-from llamadeploy.errors import InvalidInput
 from llamadeploy.profile import catalog, file_keys
-from llamadeploy.profile.imports.imported import CAUSE, Given, Imported
+from llamadeploy.profile.imports.imported import CAUSE, OR_RUNNING, Given, Imported
 from llamadeploy.profile.imports.invocation import Invocation
 from llamadeploy.profile.imports.mounts import Mounts
 from llamadeploy.support import yamlfile
@@ -19,6 +18,7 @@ _LEFT_OUT = {
     "tls_key": "TLS is the gateway's. Give `up` --tls-key",
     "tls_cert": "TLS is the gateway's. Give `up` --tls-cert",
     "api_prefix": "the API is served at the root. A proxy in front can add a prefix",
+    **dict.fromkeys(("models_preset", "models_dir", "models_max"), "one model is named"),
 }
 # The numbers that tell llama-server to choose, which a profile says by leaving the key out.
 _ITS_OWN_CHOICE = {
@@ -41,8 +41,6 @@ _USUAL_QUANT = "Q4_K_M"  # what llama.cpp takes when none is named
 
 def translate(invocation: Invocation) -> Imported:
     out, settings = invocation.out, invocation.settings
-    if router := settings.get("router"):
-        raise refuse_router(router)
     # Each takes its settings away; those that are left are the keys of the same name.
     steps = _model, _draft, _adapters, _use, _device, _experts, _load_mode, _template, _managed
     for step in steps:
@@ -68,11 +66,6 @@ def translate(invocation: Invocation) -> Imported:
             "file; `up --no-auth` leaves the server open.",
         )
     return out
-
-
-def refuse_router(given: Given) -> InvalidInput:
-    fix = "Make a profile for each model, and run `llamadeploy router PROFILE...`."
-    return given.refuse("this starts a router, which is not one profile", fix)
 
 
 def _plain(key: str, given: Given) -> object:
@@ -156,7 +149,8 @@ def _model(invocation: Invocation) -> None:
     out, settings = invocation.out, invocation.settings
     from_repo = _source(invocation, "model", "repo")
     if "model" not in out.values:
-        raise Given("", out.place(())).refuse("no model is named", "Add -m FILE or -hf REPO.")
+        fix = f"Add -m FILE or -hf REPO. {OR_RUNNING}"
+        raise Given("", out.place(())).refuse("no model is named", fix)
     model = Given(out.values["model"], out.place(("model",)))
     auto = settings.pop("mmproj_auto", None)
     no_projector = auto and not auto.truth
@@ -169,7 +163,7 @@ def _model(invocation: Invocation) -> None:
         out.warn(
             model, "llama.cpp also fetches a repository's projector. For vision, add `mmproj`."
         )
-    if "://" in model.text:
+    if model.text.startswith(("hf://", "http")):
         folder = next(iter(invocation.mounts.caches()), "DIR")
         out.note(model, f"`llamadeploy pull PROFILE --from {folder}` adopts what was downloaded.")
 

@@ -1,0 +1,71 @@
+"""One start of llama-server, however it was written down, and the deployment that it comes to."""
+
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from llamadeploy.profile.imports import preset
+from llamadeploy.profile.imports.container import Container
+from llamadeploy.profile.imports.imported import Given, Imported
+from llamadeploy.profile.imports.invocation import Invocation
+from llamadeploy.profile.imports.mounts import Mounts
+from llamadeploy.profile.imports.setup import Deployment
+from llamadeploy.profile.imports.translate import translate
+
+
+@dataclass
+class Launch:
+    out: Imported
+    mounts: Mounts
+    variables: dict[str, Given] = field(default_factory=dict)
+    used: set[str] = field(default_factory=set)  # the variables that other values refer to
+    flags: list[Given] = field(default_factory=list)
+    container: Container | None = None
+
+    @classmethod
+    def at(cls, place: str, folder: Path) -> "Launch":
+        return cls(Imported(places={(): place}), Mounts(folder))
+
+    def deployment(self, name: str) -> Deployment:
+        invocation = self._listening(self._invocation())
+        settings = invocation.settings
+        if settings.keys() & {"model", "repo"} or not settings.keys() & preset.ROUTER_SETTINGS:
+            return Deployment(name, {name: translate(invocation)})
+        models = {}
+        for model in preset.models(invocation, self.out):
+            each = self._listening(self._invocation(model.variables, model.flags(self.flags)))
+            each.settings["alias"] = model.aliases(each.settings.get("alias"))
+            for setting in preset.ROUTER_SETTINGS:
+                each.settings.pop(setting, None)
+            models[model.name.text] = translate(each)
+        most = settings.get("models_max")
+        at_once = most and most.require_count()
+        return Deployment.router(
+            name, models, min(at_once or len(models), len(models)) if most else None
+        )
+
+    def behind_proxy(self, settings: Mapping[str, Given]) -> Imported:
+        """Its profile, where another program gives it its address and these settings."""
+        invocation = self._invocation()
+        invocation.settings.pop("bind", None)
+        invocation.settings |= settings
+        return translate(invocation)
+
+    def _invocation(
+        self, variables: Mapping[str, Given] | None = None, flags: Sequence[Given] = ()
+    ) -> Invocation:
+        invocation = Invocation(deepcopy(self.out), self.mounts)
+        if self.container:
+            self.container.read_image(invocation)
+        invocation.read_variables({**self.variables, **(variables or {})}, self.used)
+        invocation.read_flags([*flags, *self.flags])
+        return invocation
+
+    def _listening(self, invocation: Invocation) -> Invocation:
+        if "port" not in invocation.settings:  # so that its clients still find it
+            place = f"{self.out.place(())}: llama-server's default port"
+            invocation.set("port", Given("8080", place))
+        if self.container:
+            self.container.publish(invocation)
+        return invocation
