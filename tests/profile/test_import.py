@@ -466,7 +466,8 @@ def test_the_commands_take_a_file_named_just_env(cli):
     child = load(str(cli.profile("child", extends=".env", context=64))).profile
     assert (child.context, child.batch, child.auto) == (64, 640, False)
     report = cli.json("profiles", "import", "--command", "llama-server -m /m.gguf --keep 2")
-    assert report["profile"]["extra_args"] == ["--keep", "2"] and report["notes"] and not cli.said
+    assert report["profile"]["extra_args"] == ["--keep", "2"] and report["notes"]
+    assert cli.said.count("\n") == 1 and "Not on this machine: /m.gguf" in cli.said
     assert cli.fails("profiles", "import", code=2)["cause"] == "invalid-usage"
 
 

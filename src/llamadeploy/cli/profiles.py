@@ -126,6 +126,7 @@ def import_profile(
     from llamadeploy.support import paths
 
     setup = _read_setup(file, command, running=running)
+    setup.warn_of_missing_files()
     # The notes are in the profiles, as here they would bury the warnings.
     for warning in setup.warnings:
         output.reporter.warn(warning)

@@ -26,7 +26,8 @@ _WRAPPERS = re.compile(r"nice|ionice|taskset|numactl|chrt|prlimit|stdbuf|timeout
 _LLAMA_IMAGE = re.compile(r"llama[-._]?(cpp|server)", re.IGNORECASE)
 _OTHER_IMAGE = re.compile(r"vllm|sglang|whisper|kobold|diffusion|cpp-python|llama-swap|ollama")
 _NAMES_A_MODEL = re.compile(r"-m|-mu|-hf|-hfr|--(hf-repo|model-url|models-\w+)(=.*)?|.*\.gguf")
-_GIVE_ONE = f"Give one llama-server or `docker run` command. {OR_RUNNING}"
+_ONLY_PRINTS = {"--version", "--help", "-h", "--list-devices"}
+_GIVE_ONE = f"Import the one command, script or file that starts it. {OR_RUNNING}"
 
 
 class OtherProgram(InvalidInput):
@@ -98,7 +99,6 @@ def is_server(words: Sequence[str]) -> bool:
 
 def _program(words: Sequence[Given]) -> int:
     """Where the server begins, or the `docker run` or `sh -c` that may hold it."""
-    wrapped = False
     texts = [word.text for word in words]
     for at, word in enumerate(words):
         name, rest = Path(word.text).name, texts[at + 1 :]
@@ -108,17 +108,19 @@ def _program(words: Sequence[Given]) -> int:
             is_server(texts[at:])
             or (_ENGINE.fullmatch(word.text) and "run" in rest[: 1 + (rest[:1] == ["container"])])
             or (_SHELL.fullmatch(word.text) and _script_at(rest))
+            or (word.problem and re.search(r"(which|command -v) llama-server", word.text))
         ):
             return at
-        if word.problem and not wrapped and {"-m", "--model", "-hf", "-ngl"} & set(rest[:20]):
-            if "llama-server" in word.text:  # such as $(which llama-server)
-                return at
-            raise OtherProgram(word.place, f"the program is not known, as {word.problem}")
-        wrapped = wrapped or name in _HARMLESS or bool(_WRAPPERS.fullmatch(name))
-        if not wrapped or name in ("echo", "pkill", "pgrep", "killall", "systemctl", "cp", "ln"):
-            break
-    first = words[0] if words else Given("", "the command")
-    raise OtherProgram(first.place, f"this runs `{first.text:.60}`, not llama-server")
+        before = texts[at - 1] if at else ""
+        is_argument = at and (re.match(r"-|\d", word.text) or re.match("-[^-]|gosu$", before))
+        if name in _HARMLESS or _WRAPPERS.fullmatch(name) or is_argument:
+            continue
+        may_serve = re.search("(?i)llama|server", name) or {"-m", "--model", "-hf"} & set(rest)
+        if word.problem and may_serve and not _ONLY_PRINTS & set(rest):
+            raise word.refuse(f"the program is not known, as {word.problem}", OR_RUNNING)
+        runs = " ".join(texts[at : at + 1 + bool(_SHELL.fullmatch(word.text))])
+        raise OtherProgram(word.place, f"this runs `{runs:.80}`, not llama-server")
+    raise OtherProgram(words[0].place if words else "the command", "this runs no program")
 
 
 def _script_at(arguments: Sequence[str]) -> int:
@@ -138,7 +140,7 @@ def _in_script(
     folder = Given(mounts.workdir or str(mounts.base), script.place, mounts.unknown_folder)
     shell = Shell(folder, launch.variables, {} if launch.container else os.environ, file)
     remarks = Imported()
-    found: Launch | None = None
+    found: tuple[Command, Launch] | None = None
     other = OtherProgram(script.place, "nothing here starts llama-server")
     text = script.value if script.problem else script.text
     for command in Script(shell, remarks, pasted=pasted).commands(text, script.place):
@@ -147,30 +149,25 @@ def _in_script(
         alone = pasted and not found and re.match("--?[a-z]", first.text)
         words = [first.but("llama-server")] * bool(alone) + command.words
         try:
-            _program(words)
+            _program(words)  # first, as most commands are not worth a copy of the launch
             server = follow(words, _as_started(command, launch))
         except OtherProgram as error:
-            if "not known" in error.message or _ENGINE.fullmatch(first.text):
-                other = error
+            other = error if _ENGINE.fullmatch(first.text) else other
             continue
-        if any(
-            word.text in ("--version", "--help", "-h", "--list-devices") for word in server.flags
-        ):
-            continue
-        _require_one_start(command, second=bool(found))
-        found = server
-        found.used |= shell.referred_to
-        found.out.warnings += remarks.warnings
-        for name, given in command.unexported.items():
-            if re.match(spellings.SETS_THE_SERVER, name) and name not in shell.referred_to:
-                found.out.warn(given.named(name), "Left out, as the script does not export it.")
+        if not _ONLY_PRINTS & {word.text for word in server.flags}:
+            _require_one_start(command, found[0] if found else None)
+            found = command, server
+            server.out.warnings += remarks.warnings
     if not found:
         raise other
-    if "not known" in other.message:
-        found.out.warnings.append(f"{other.message} If it is a server too, it is left out.")
+    command, server = found
+    server.used |= shell.referred_to
+    for name, given in command.unexported.items():
+        if re.match(spellings.SETS_THE_SERVER, name) and name not in shell.referred_to:
+            server.out.warn(given.named(name), "Left out, as the script does not export it.")
     if shell.referred_to & {"@", "*", "1"}:
-        found.out.note(script, "Read as if the script were given no arguments.")
-    return found
+        server.out.note(script, "Read as if the script were given no arguments.")
+    return server
 
 
 def _as_started(command: Command, launch: Launch) -> Launch:
@@ -180,12 +177,13 @@ def _as_started(command: Command, launch: Launch) -> Launch:
     return launch
 
 
-def _require_one_start(command: Command, *, second: bool) -> None:
+def _require_one_start(command: Command, earlier: Command | None) -> None:
     first = command.words[0]
     blocks = [block for block in command.blocks if block.kind != "group"]
     if again := next((block for block in blocks if block.kind in ("loop", "function")), None):
         problem = f"the server starts in {again}, so its values depend on how that runs"
         raise first.refuse(problem, OR_RUNNING)
-    if second:
+    if earlier:
+        blocks += [block for block in earlier.blocks if block.kind == "branch"]
         where = f", and which one starts depends on {blocks[0]}" if blocks else ""
         raise first.refuse(f"this is a second server{where}", _GIVE_ONE)

@@ -28,7 +28,7 @@ def read(path: Path) -> Setup:
         raise top["include"].refuse("this takes services from other files", _MERGE_FIRST)
     if (override := path.with_suffix(f".override{path.suffix}")).exists():
         raise Given("", str(override)).refuse("Compose adds this file", _MERGE_FIRST)
-    deployments, refusals = [], []
+    deployments = []
     for name, service in top["services"].items():
         if service["extends"]:
             raise service["extends"].refuse("this builds on another service", _MERGE_FIRST)
@@ -38,15 +38,16 @@ def read(path: Path) -> Setup:
         try:
             launch = project.launch(service)
         except command.OtherProgram as other:
-            refusals.append(other)
             likely = re.search(r"(?i)llama.?(cpp|server|swap)", f"{name} {service['image'].value}")
             say = remarks.warn if likely else remarks.note
             say(service.here, f"`{name}` is left out, as {other.problem}.")
         else:
             deployments.append(launch.deployment(name))
     if not deployments:
-        none = top["services"].refuse("no service runs llama-server", OR_RUNNING)
-        raise refusals[0] if refusals else none
+        fix = f"If a script or llama-swap starts it, import that file. {OR_RUNNING}"
+        failure = top["services"].refuse("no service runs llama-server itself", fix)
+        failure.evidence = tuple(remarks.warnings)
+        raise failure
     return Setup(deployments, remarks)
 
 

@@ -62,6 +62,12 @@ class Given:
         return InvalidInput(CAUSE, f"{self.place}: {problem}.", fix)
 
 
+class Remark(str):
+    """A place and what is said of it. Several places may share the text."""
+
+    text: str
+
+
 @dataclass
 class Imported(userfile.Document):
     """A profile's values. Warnings say what is left out or will differ; notes, how it was read."""
@@ -80,7 +86,9 @@ class Imported(userfile.Document):
         self.notes.append(f"{about.place}: {text}")
 
     def warn(self, about: Given, text: str) -> None:
-        self.warnings.append(f"{about.place}: {text}")
+        warning = Remark(f"{about.place}: {text}")
+        warning.text = text
+        self.warnings.append(warning)
 
     def validate(self) -> None:
         """Check the values, and turn each into the plain form that is printed and run."""

@@ -14,7 +14,9 @@ from llamadeploy.profile.imports.mounts import Mounts
 _ADD_UP = ("override_tensors", "draft.type", "alias")  # of any other, the last one counts
 _FOR_THE_SERVER = ("GGML_", "LLAMA_", "MTMD_", "CUDA_", "CUBLAS_", "NCCL_", "OMP_", "GOMP_")
 # These say nothing about how a model is served.
-_ROUTINE = re.compile(r"PATH|HOME|USER|TZ|LANG|LC_\w+|TERM|P[UG]ID|NVIDIA_\w+|NV_\w+|XDG_\w+")
+_ROUTINE = re.compile(
+    r"(LD_LIBRARY_)?PATH|HOME|USER|TZ|LANG|LC_\w+|TERM|P[UG]ID|NVIDIA_\w+|NV_\w+|XDG_\w+"
+)
 _VARIABLES = {
     "LLAMA_API_KEY": "api_key",
     "HF_TOKEN": "hub_token",

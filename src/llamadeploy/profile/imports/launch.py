@@ -39,11 +39,10 @@ class Launch:
             for setting in preset.ROUTER_SETTINGS:
                 each.settings.pop(setting, None)
             models[model.name.text] = translate(each)
-        most = settings.get("models_max")
-        at_once = most and most.require_count()
-        return Deployment.router(
-            name, models, min(at_once or len(models), len(models)) if most else None
-        )
+        at_once = None
+        if most := settings.get("models_max"):  # 0 is no limit
+            at_once = min(most.require_count() or len(models), len(models))
+        return Deployment.router(name, models, at_once)
 
     def behind_proxy(self, settings: Mapping[str, Given]) -> Imported:
         """Its profile, where another program gives it its address and these settings."""

@@ -94,7 +94,7 @@ class _Macros:
     def _value(self, found: re.Match[str]) -> str:
         if found[1] in self._texts:
             return self._texts[found[1]]
-        return self._unknowns.mark(found[0], f"{found[0]} is not set")
+        return self._unknowns.mark(found[0], f"{found[0]} is no macro that is set")
 
 
 def _say_the_rest(node: Node, out: Imported) -> None:

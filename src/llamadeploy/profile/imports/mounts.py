@@ -2,6 +2,7 @@
 
 import os
 import posixpath
+import re
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
@@ -58,6 +59,8 @@ class Mounts:
         return [path for inside, path in self.folders.items() if "cache" in inside]
 
     def _require_folder(self, given: Given) -> None:
+        if re.match(r"[A-Za-z]:[\\/]|\.\\", given.value):
+            raise given.refuse("it is a Windows path", "Write the file's path on this machine.")
         if self.unknown_folder and not given.value.startswith(("/", "~")):
             raise given.refuse(f"it is a relative path, and {self.unknown_folder}", OR_RUNNING)
 

@@ -220,7 +220,4 @@ class Script:
         if found := re.search(rf"(?m)^[^#\n]*\b({spellings.SETS_THE_SERVER}\w*)=", text):
             raise cause.refuse(f"the server's {found[1]} comes from a sourced file", OR_RUNNING)
         self.shell.forget_all(cause)
-        if not text:
-            self.out.warn(
-                cause, f"If {cause.text} exports variables for the server, they are lost."
-            )
+        self.out.warn(cause, f"If {cause.text} exports variables for the server, they are lost.")

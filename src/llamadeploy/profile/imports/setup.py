@@ -1,9 +1,11 @@
 """What an import comes to: deployments, each of one model or of several on one port."""
 
+import os
 from dataclasses import dataclass, field
 from typing import Any
 
-from llamadeploy.profile.imports.imported import Imported
+from llamadeploy.profile import file_keys
+from llamadeploy.profile.imports.imported import Imported, Remark
 
 _SHARED = ("port", "bind", "sleep_idle")
 
@@ -38,13 +40,33 @@ class Setup:
 
     @property
     def warnings(self) -> list[str]:
-        parts = (self.remarks, *self.models)
-        return list(dict.fromkeys(text for part in parts for text in part.warnings))
+        """One that holds for several models is given once, so that it buries no other."""
+        alike: dict[str, dict[str, None]] = {}
+        for part in self.models:
+            for warning in part.warnings:
+                text = warning.text if isinstance(warning, Remark) and self.models[1:] else warning
+                alike.setdefault(text, {})[warning] = None
+        return self.remarks.warnings + [
+            f"{first} The same goes for {len(rest)} more." if rest else first
+            for first, *rest in alike.values()
+        ]
 
     @property
     def notes(self) -> list[str]:
         parts = (self.remarks, *self.models)
         return list(dict.fromkeys(text for part in parts for text in part.notes))
+
+    def warn_of_missing_files(self) -> None:
+        """The only sign of a path that was a container's, where the input names no container."""
+        files = (file for model in self.models for file in file_keys.files(model.values))
+        missing = {f.text: None for f in files if f.is_local and not os.path.exists(f.text)}  # noqa: PTH110
+        if missing:
+            first, *rest = missing
+            more = f", and {len(rest)} more" if rest else ""
+            self.remarks.warnings.append(
+                f"Not on this machine: {first}{more}. If the server ran in a container or in "
+                "another folder, import what starts it, or correct the paths."
+            )
 
     def only(self) -> Imported | None:
         """Its profile, with every remark, if it has just one model."""

@@ -32,7 +32,7 @@ _QUADLET |= {"Entrypoint": "--entrypoint"}
 def read(path: Path) -> Setup:
     unit = _Unit(path)
     launch = Launch.at(str(path), unit.folder())
-    launch.variables = unit.variables("Service")
+    launch.variables = unit.variables()
     for given in unit.all("Service.EnvironmentFile"):
         file = Path(given.value.removeprefix("-"))
         if file.exists() or not given.text.startswith("-"):
@@ -113,9 +113,9 @@ class _Unit:
             return paths.expand(f"~{self.user or ''}" if text == "~" else text)
         return Path("/") if self.is_system else Path.home()
 
-    def variables(self, section: str) -> dict[str, Given]:
+    def variables(self) -> dict[str, Given]:
         found = {}
-        for given in self.all(f"{section}.Environment"):
+        for given in self.all("Service.Environment"):
             for word in _split(given, self.unknowns):
                 name, equals, value = word.text.partition("=")
                 if not equals:
@@ -139,7 +139,10 @@ class _Unit:
 
         done = []
         for word in words:
-            if whole := re.fullmatch(rf"\$({NAME})", word.text):
+            whole = re.fullmatch(rf"\$({NAME})", word.text)
+            if whole and whole[1] not in known:
+                launch.out.warn(word, f"{word.text} is not set, so it adds no words.")
+            elif whole:
                 done += _split(word.but(value(whole)), self.unknowns)
             else:
                 text = re.sub(rf"\$\$|\$\{{({NAME})\}}", value, word.text)
