@@ -168,6 +168,7 @@ ot = a=CPU ; for all
 kvu = 1
 no-mmap = true
 threads = 9
+port = 1
 [plain]
 override-tensor = b=CPU
 kv-unified = false
@@ -328,6 +329,11 @@ def test_a_file_of_the_servers_variables_works_as_a_profile(tmp_path):
     assert load(str(tmp_path / "a.env")).profile.as_values() == wanted
 
 
+def test_a_published_port_shows_which_default_the_server_had(read):
+    for inside in (8080, 9931):
+        assert read(f"docker run -p 81:{inside} {STOCK} -m /a").only().values["port"] == 81
+
+
 def answers(port):
     try:
         return httpx.get(f"http://127.0.0.1:{port}/health", trust_env=False).is_success
@@ -362,7 +368,7 @@ def test_a_running_process_is_read_exactly_and_its_secrets_stay(monkeypatch):
 @pytest.mark.parametrize("through_a_script", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_running_container_is_read_with_its_mounts_and_ports(through_a_script):
     port, name, toy, image = free_port(), uuid.uuid4().hex, faults.toy(), images.server_image()
-    options = ["-v", f"{toy.parent}:/w:ro", "-p", f"127.0.0.1:{port}:8080"]
+    options = ["-v", f"{toy.parent}:/w:ro", "-p", f"127.0.0.1:{port}:9931"]
     options += ["-e", "LLAMA_ARG_CTX_SIZE=256", "-e", f"LLAMA_API_KEY={SECRET}"]
     words = ["-m", f"/w/{toy.name}", "--host", "0.0.0.0", "-t", "1"]
     if through_a_script:

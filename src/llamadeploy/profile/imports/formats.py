@@ -35,7 +35,7 @@ def read(path: Path) -> Setup:
         return command.read(text, file=path)
     if first.startswith("[") and {"[Service]", "[Container]"} & set(lines):
         return systemd_unit.read(path)
-    if first.upper().partition(" ")[0] in modelfile.INSTRUCTIONS and "=" not in first.split()[1:2]:
+    if (word := re.match(r"(\w+)\s+[^=\s]", first)) and word[1].upper() in modelfile.INSTRUCTIONS:
         return modelfile.read(path)
     if re.search(r"""(?m)^(services|\{? *"services"):""", text):
         return compose.read(path)

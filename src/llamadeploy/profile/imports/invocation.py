@@ -44,7 +44,9 @@ class Invocation:
 
     def read_variables(self, variables: Mapping[str, Given], used: Collection[str]) -> None:
         """Call it before `read_flags`, as flags beat variables. Other values refer to `used`."""
-        others = [name for name in variables if not is_for_the_server(name)]
+        # A script's own LLAMA_DIR only looks like one of the server's.
+        own = [n for n in used if re.match("LLAMA_(?!ARG_)", n) and n not in _VARIABLES]
+        others = [name for name in variables if name in own or not is_for_the_server(name)]
         for name, given in variables.items():
             if name not in others:
                 self._read_variable(name, given)

@@ -1,5 +1,6 @@
 """One start of llama-server, however it was written down, and the deployment that it comes to."""
 
+import re
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
@@ -12,6 +13,8 @@ from llamadeploy.profile.imports.invocation import Invocation
 from llamadeploy.profile.imports.mounts import Mounts
 from llamadeploy.profile.imports.setup import Deployment
 from llamadeploy.profile.imports.translate import translate
+
+_NEWER_PORT = "9931"  # the default of b12651, except in upstream's images
 
 
 @dataclass
@@ -63,8 +66,15 @@ class Launch:
 
     def _listening(self, invocation: Invocation) -> Invocation:
         if "port" not in invocation.settings:  # so that its clients still find it
-            place = f"{self.out.place(())}: llama-server's default port"
-            invocation.set("port", Given("8080", place))
+            whole = Given("8080", f"{self.out.place(())}: llama-server's default port")
+            published = self.container.published if self.container else ()
+            if any(re.search(rf":{_NEWER_PORT}(/tcp)?$", each.text) for each in published):
+                whole = whole.but(_NEWER_PORT)
+            elif not self.container:
+                invocation.out.note(
+                    whole, f"Taken to be 8080. The newest builds have {_NEWER_PORT}."
+                )
+            invocation.set("port", whole)
         if self.container:
             self.container.publish(invocation)
         return invocation

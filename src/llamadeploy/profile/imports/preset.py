@@ -18,6 +18,7 @@ HEADER = re.compile(r"\[[ \t]*([^\]]+?)[ \t]*\][ \t]*([;#].*)?")
 _ENTRY = re.compile(r"([A-Za-z_][\w.-]*)[ \t]*=[ \t]*([^;#]*?)[ \t]*([;#].*)?")
 _DRAFTS = ("mtp-", "dspark-", "dflash-")
 _ROUTERS_OWN = {
+    **dict.fromkeys(("host", "port"), "The router takes its address from its own flags."),
     "load-on-startup": "`router` loads the first model, and the others when they are asked for.",
     "stop-timeout": "The setting `drain_timeout` is the nearest.",
     "dedup-cache-models": "The router lists only the profiles that it is given.",

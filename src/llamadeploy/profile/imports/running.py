@@ -1,6 +1,7 @@
 """A llama-server that is running, as a process or in a container. It is only looked at."""
 
 import posixpath
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import pairwise
@@ -73,7 +74,13 @@ def _of_process(process: psutil.Process) -> Launch:
         if not Path(f"/proc/{process.pid}/root").samefile("/"):
             return _of_container(_container_of(process))
     launch = Launch.at(f"process {process.pid}", Path(process.cwd()))
-    return _started(launch, process.cmdline(), process.environ())
+    launch = _started(launch, process.cmdline(), process.environ())
+    # The default port differs between builds.
+    ports = {each.laddr.port for each in process.net_connections() if each.status == "LISTEN"}
+    named = any(re.match("--port(=|$)", word.text) for word in launch.flags)
+    if len(ports) == 1 and not named:
+        launch.variables["LLAMA_ARG_PORT"] = Given(str(ports.pop()), launch.out.place(()))
+    return launch
 
 
 def _container_of(process: psutil.Process) -> dict[str, Any]:
