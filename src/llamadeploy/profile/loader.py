@@ -11,14 +11,13 @@ from pydantic import ValidationError
 from llamadeploy import old_paths
 from llamadeploy.errors import InvalidInput, suggest
 from llamadeploy.profile import catalog, file_keys
-from llamadeploy.profile.imports import noxgle_env
 from llamadeploy.profile.imports.imported import Imported
 from llamadeploy.profile.schema import DECLINABLE, Profile
 from llamadeploy.report import Reporter
 from llamadeploy.settings import Settings
 from llamadeploy.support import paths, userfile, yamlfile
 from llamadeploy.support.userfile import Document, Unquoted
-from llamadeploy.weights.source import Role
+from llamadeploy.weights.source import Role, is_gguf
 
 if not TYPE_CHECKING:
     __getattr__ = old_paths.getattr_for(__name__)
@@ -57,11 +56,11 @@ def load_and_report(
 
 
 def load(spec: str, overrides: Sequence[str] = (), user_dirs: Sequence[Path] = ()) -> Loaded:
-    """Load a profile by its name, its YAML or .env file, a GGUF's path or an hf:// source.
+    """Load a profile by its name, its YAML or .env file, a GGUF's path, hf:// or ollama://.
 
     Each override is KEY=VALUE, as for --set. Names are also looked for in `user_dirs`.
     """
-    if is_model(spec):
+    if is_model(spec, user_dirs):
         name, path = re.sub(r"(-\d{5}-of-\d{5})?\.gguf$", "", Path(spec).name), None
         layers = [_anchored(Document({"model": spec}, {(): "PROFILE"}), Path.cwd())]
     else:
@@ -129,9 +128,11 @@ def _is_builtin(document: Document, key: userfile.Key) -> bool:
     return catalog.is_builtin(Path(document.place(key).rpartition(":")[0]))
 
 
-def is_model(spec: str) -> bool:
+def is_model(spec: str, user_dirs: Sequence[Path] = ()) -> bool:
     if "://" in spec or spec.lower().endswith((".gguf", ".safetensors")):
         return True
+    if is_gguf(paths.expand(spec)):
+        return spec not in catalog.files_by_name(user_dirs)  # a profile's name wins
     return "/" in spec and paths.expand(spec).is_dir()
 
 
@@ -172,7 +173,9 @@ def chain_of(path: Path, user_dirs: Sequence[Path], children: tuple[Path, ...]) 
         message = f"{children[-1]}: `extends` goes in a circle: {cycle}."
         raise InvalidInput(_CAUSE, message, "Remove `extends` from one of them.")
     if catalog.is_env_file(path.name):
-        return [noxgle_env.read(path)]
+        from llamadeploy.profile.imports import formats  # many modules, and seldom needed
+
+        return [formats.read_env(path)]
     document = _anchored(yamlfile.read(path, _CAUSE), path.parent)
     parent = document.values.get("extends")
     if not parent or not isinstance(parent, str):  # the schema refuses any other type

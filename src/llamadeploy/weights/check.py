@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from llamadeploy.errors import Failure
@@ -13,15 +12,6 @@ from llamadeploy.weights.weight import Weight
 
 _FETCH_AGAIN = "Download it again, or give the profile an hf:// source and let llamadeploy do it."
 _DRAFT_ARCHITECTURES = ("dflash", "eagle3", "gemma4-assistant")
-
-
-def is_gguf(path: Path) -> bool:
-    """By its first bytes, whatever its name."""
-    with suppress(OSError, ValueError):
-        if path.is_file():  # a pipe would lose them
-            with path.open("rb") as file:
-                return file.read(4) == b"GGUF"
-    return False
 
 
 def check_weights(weights: Sequence[Weight]) -> None:

@@ -1,6 +1,7 @@
 """Where a model file comes from: a local path, Ollama's store, or a repository on the Hub."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -94,6 +95,15 @@ def _linked(link: re.Match[str]) -> HubSource:
         raise ValueError("is a folder's link: open a .gguf file in it, and copy that link")
     revision = link["revision"] and link["revision"].replace("/", "%2F")
     return HubSource(link["repo"], revision, file or None)
+
+
+def is_gguf(path: Path) -> bool:
+    """By its first bytes, whatever its name."""
+    with suppress(OSError, ValueError):
+        if path.is_file():  # a pipe would lose them
+            with path.open("rb") as file:
+                return file.read(4) == b"GGUF"
+    return False
 
 
 def is_plain(name: str) -> bool:

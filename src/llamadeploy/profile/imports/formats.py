@@ -21,7 +21,7 @@ from llamadeploy.profile.imports.imported import CAUSE, Given, Imported
 from llamadeploy.profile.imports.launch import Launch
 from llamadeploy.profile.imports.setup import Deployment, Setup
 from llamadeploy.support import userfile
-from llamadeploy.weights.check import is_gguf
+from llamadeploy.weights.source import is_gguf
 
 
 def read(path: Path) -> Setup:
