@@ -33,7 +33,7 @@ ProfileSpec = Annotated[
     str,
     typer.Argument(
         metavar="PROFILE",
-        help="A name, a YAML or .env file, a .gguf file or an hf:// source.",
+        help="A name, a YAML or .env file, a .gguf file, or an hf:// or ollama:// source.",
         autocompletion=_profile_names,
     ),
 ]

@@ -152,7 +152,7 @@ class Profile(_Section):
     """Keys whose values may give way where they don't fit, as a built-in profile's do."""
 
     model: SourceText
-    """`hf://owner/repo@COMMIT/file.gguf`, `hf://owner/repo:QUANT`, or a path from this file."""
+    """`hf://owner/repo`, also with `:QUANT` or `@COMMIT/file.gguf`; `ollama://name:tag`; a path."""
     mmproj: SourceText | None = None
     """The vision projector, given like `model`."""
     draft: Draft | None = None
