@@ -183,7 +183,7 @@ def test_any_shard_names_them_all(stem, count, pick):
 def test_sizes_lengths_and_times(n):
     sizes = [plan_command._mib("--vram", f"{n}{unit}") for unit in ("", "M", "G", " GiB", "gb")]
     assert sizes == [n, n, n << 10, n << 10, n << 10]
-    assert [tune_command._seconds(f"{n}{unit}") for unit in "smh"] == [n, n * 60, n * 3600]
+    assert [tune_command.budget_seconds(f"{n}{unit}") for unit in "smh"] == [n, n * 60, n * 3600]
     assert bench_command._token_count(str(n)) == n
     assert bench_command._pixels(f"{n}x{n + 1}") == (n, n + 1)
 
@@ -192,7 +192,7 @@ def test_sizes_lengths_and_times(n):
     "parse",
     [
         lambda text: plan_command._mib("--vram", text),
-        tune_command._seconds,
+        tune_command.budget_seconds,
         bench_command._token_count,
         lambda text: min(bench_command._pixels(text)),
     ],

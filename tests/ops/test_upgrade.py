@@ -5,7 +5,7 @@ import re
 import signal
 from dataclasses import replace
 from functools import partial
-from itertools import count, product
+from itertools import count, cycle, product
 from unittest import mock
 
 import pytest
@@ -30,6 +30,15 @@ from llamadeploy.profile.schema import Profile
 from llamadeploy.settings import load_settings
 
 QUICK = ["--prompt-tokens", 64, "--tokens", 8, "--budget", "1s"]
+
+
+def test_noisy_memory_counts_against_a_build_only_if_it_is_typically_more():
+    def verdict(*new):
+        readings = {"old": cycle([4000]), "new": cycle(new)}
+        rows, _ = compare_builds(lambda side: {("m", "ram_mib"): next(readings[side])}, 0)
+        return rows[0].verdict
+
+    assert (verdict(4000, 1500, 2500), verdict(4000, 9000, 7000)) == ("unclear", "worse")
 
 
 def judged(figure, old, new, *, jitter=0.0, seed=0, budget=1e9):

@@ -13,7 +13,8 @@ from llamadeploy.deploy.local.prepare.dry_run import export
 from llamadeploy.host import cpu
 from llamadeploy.plan import dialect
 from llamadeploy.plan.auto import explain
-from llamadeploy.plan.auto.choose import smaller
+from llamadeploy.plan.auto.choose import choose_unseen, smaller
+from llamadeploy.plan.plan import Device
 from llamadeploy.settings import Settings
 
 pytestmark = pytest.mark.usefixtures("among_the_shapes")
@@ -118,6 +119,37 @@ def test_what_the_user_set_is_never_changed_however_it_is_set(key, value, flag, 
         assert key not in choice.values and "extra_args" in explain.settings(choice)[key].reason
         if key == "cache_type_k":  # unlike types would put attention on the CPU
             assert choice.profile.cache_type_v is None
+
+
+def test_the_other_values_are_chosen_around_the_users():
+    for key in (
+        "expert_cache=2048",
+        "override_tensors=[token_embd=CPU]",
+        "extra_args=[-ot,attn_q=CPU]",
+    ):
+        found = chosen(f"{MOE} {key}", machine(12_000)).profile
+        assert found.gpu_layers == "all" and 20 < found.experts < 40
+    assert chosen(f"{MOE} override_tensors=[exps=CPU]", machine(12_000)).profile.experts is None
+    for spec in (f"{QWEN} ubatch=4096", f"{DENSE} extra_args=[-ub,4096]"):
+        assert values(spec, machine(24576), "ubatch", "batch") == (4096, 4096)
+    limited = chosen(f"{DENSE} extra_args=[--kv-unified-per-slot,8192]", machine(12_000))
+    assert (limited.profile.gpu_layers, explain.slot_context(limited)) == ("all", 8192)
+    assert chosen(f"{QWEN} use=agent context=16384", machine(12_000)).profile.parallel == 1
+
+
+def test_cards_are_filled_by_what_is_free_and_keep_their_split():
+    first = chosen(MOE, machine((24_000, 4000), 24_000))
+    assert first.footprint.cpu_expert_layers <= 2
+    first = chosen(MOE, machine(8000, 16_000))
+    again = chosen(MOE, machine((8000, 100), 16_000), deployment(first, device=Device(count=2)))
+    assert first.footprint.tensor_split and again.profile == first.profile
+
+
+def test_a_context_is_set_where_llama_cpp_would_not_fit_one():
+    unseen = choose_unseen(loaded("gemma4-e2b-fast use=agent"), Device(count=1), {}).profile
+    assert (unseen.context, unseen.parallel, unseen.fit) == (65536, 1, False)
+    split = chosen(f"{MOE} split_mode=tensor", machine(8000, 8000)).profile
+    assert (split.context, split.experts) == (16384, "cpu")
 
 
 def test_with_auto_off_nothing_is_chosen():

@@ -2,6 +2,8 @@
 
 import json
 from contextlib import contextmanager
+from functools import partial
+from types import SimpleNamespace
 
 import httpx
 import pytest
@@ -9,8 +11,10 @@ from rig import llama, scripted
 from rig.scripted import agent, json_call, xml_call
 from rig.servers import serving
 
+from llamadeploy.deploy.proof import questions
 from llamadeploy.errors import Failure
 from llamadeploy.plan.chat_template import mend
+from llamadeploy.plan.plan import Device, Expectations
 from llamadeploy.report import Reporter
 from llamadeploy.server import agent_probes
 from llamadeploy.server.load import read_load
@@ -18,6 +22,11 @@ from llamadeploy.server.probes import Probe
 
 QWEN, QWEN35 = "Qwen-Qwen2.5-7B-Instruct", "Qwen3.5-4B"
 PATHS = ["/v1/chat/completions", "/v1/messages", "/v1/responses"]
+TOOL_PROBE = {
+    "prompt": "What is the weather in Oslo right now?",
+    "expect": "Oslo",
+    "tools": [{"name": "get_weather", "parameters": {"type": "object"}}],
+}
 CALL = json_call("get_weather", city="Oslo")
 
 
@@ -84,6 +93,25 @@ def test_each_fault_has_its_own_cause(server, given, cause, words):
     with server(**given) as client:
         failure = failure_of(client)
     assert failure.cause == cause and words in failure.message
+
+
+def test_a_template_that_moves_a_late_message_draws_a_warning(server):
+    moving = "{%- for m in messages if m.role == 'system' %}{{ m.content }}{% endfor %}"
+    said = Warnings()
+    with server(edit=("{%- if tools %}", moving + "{%- if tools %}")) as client:
+        agent_probes.prove_agent(client, said)
+    assert any("moves a late system message" in warning for warning in said)
+
+
+def test_what_is_restored_serves_even_if_it_fails_agents(server):
+    expected = Expectations(use="agent", probes=(Probe(kind="tool", **TOOL_PROBE),))
+    plan, said = SimpleNamespace(expectations=expected, flags=(), device=Device()), Warnings()
+    with server(flags=["--no-cache-prompt"]) as client:
+        ask = partial(questions.ask, plan, client, client.get("/props"), said, brief=False)
+        assert [answer.proves for answer in ask(restoring=True)] == ["tools"]
+        with pytest.raises(Failure, match="second turn reused"):
+            ask(restoring=False)
+    assert "not proven for agents" in said[0]
 
 
 class Faulty(httpx.HTTPTransport):

@@ -33,6 +33,7 @@ class ServedModel(Frozen):
     context: int | None = None  # of one slot
     capabilities: tuple[Capability, ...] = ()  # what its last proof showed
     unproven: bool = False  # its profile has `probes: []`, so it was asked nothing
+    generates: bool = True  # else it embeds or reranks
 
 
 class Status(Frozen):
@@ -159,6 +160,7 @@ def served_models(plan: Plan, proof: Proof, contexts: Mapping[str, int]) -> tupl
                 context=contexts.get(name, own.context),
                 capabilities=() if own.fault else _capabilities(part, own),
                 unproven=part.expectations.probes == (),
+                generates=not part.expectations.embeddings,
             )
         )
     return tuple(served)

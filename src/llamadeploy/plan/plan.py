@@ -141,6 +141,7 @@ class Footprint(Frozen):
     gpu_mib: int
     ram_mib: int
     cpu_expert_layers: int | None = None  # what `experts: auto` came to
+    tensor_split: tuple[int, ...] = ()  # the layers that it gave to each of several GPUs
     chosen: dict[str, JsonValue] = {}  # by profile key
     basis: str = ""  # a digest of all that those followed from, bar the free memory
     correction_mib: int = 0  # the part of `gpu_mib` that comes from earlier starts on this GPU

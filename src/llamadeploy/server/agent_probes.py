@@ -54,7 +54,7 @@ _OTHER_BUILD = "try another llama.cpp with --llama-ref"
 
 def prove_agent(client: Client, reporter: Reporter) -> list[Answer]:
     chat = ChatCompletions(client)
-    _require_template(chat)
+    _require_template(chat, reporter)
     answers = []
     for api in (chat, Messages(client), Responses(client)):
         reporter.step(f"Acting as an agent on {api.path}")
@@ -89,7 +89,7 @@ def drops_thinking(client: Client) -> bool:
     return False
 
 
-def _require_template(api: ChatCompletions) -> None:
+def _require_template(api: ChatCompletions, reporter: Reporter) -> None:
     turn = _sample_turn(api)
     _require_tools_shown(api, replace(turn, items=turn.items[:1]))
     if (lost := _lost_from(api, turn, _RESULT)) is not None:
@@ -98,6 +98,11 @@ def _require_template(api: ChatCompletions) -> None:
     for _, request in _late_messages(api, turn, _SAMPLE_ANSWER):
         if (lost := _lost_from(api, request, _LATE)) is not None:
             raise _late_message_lost("The chat template", lost)
+        if _RESULT in api.prompt(request).partition(_LATE)[2]:
+            reporter.warn(
+                "The chat template moves a late system message to the front, so the whole "
+                "conversation is read again after each. One that is in `extra_args` is not mended."
+            )
 
 
 def _require_tools_shown(api: ChatCompletions, request: Request) -> None:
@@ -137,11 +142,15 @@ def _converse(api: Api, reporter: Reporter) -> list[Answer]:
             raise _weak(api, "did not use the tool's result in its answer", answered)
         reporter.warn(f"On {api.path} the model used a tool's result only when it was told to.")
     _require_late_message(api, second, replace(answered, calls=[]))
-    return [
+    answers = [
         Answer(question=f"{api.path}: {_QUESTION}", answer=str(call), proves="tools"),
         Answer(question=f"{api.path}: {_RESULT}", answer=answered.text.strip(), proves="tools"),
-        Answer(question=f"{api.path}: Is a second turn cached?", answer=reuse, proves="agent"),
     ]
+    if cached < called.prompt_tokens / 2:
+        reporter.warn(f"On {api.path}, other clients kept the prompt cache from being judged.")
+        return answers
+    question = f"{api.path}: Is a second turn cached?"
+    return [*answers, Answer(question=question, answer=reuse, proves="agent")]
 
 
 def _get_call(api: Api, request: Request) -> Reply:

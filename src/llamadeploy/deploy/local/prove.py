@@ -89,7 +89,7 @@ class OneModel:
     plan: Plan
 
     def prove_start(self, earlier: LocalRelease | None) -> Proof:
-        return self.prover(just_started=True).prove_new(cpu_flags())
+        return self.prover(just_started=True).prove_new(cpu_flags(), restoring=bool(earlier))
 
     def prove_again(self, release: LocalRelease, *, deep: bool = False) -> Proof:
         return self.prover().prove_again(release, deep=deep)

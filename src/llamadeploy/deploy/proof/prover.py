@@ -50,7 +50,9 @@ class Prover:
         self._settings = settings
         self._reporter = reporter
 
-    def prove_new(self, cpu_flags: frozenset[str] = frozenset()) -> Proof:
+    def prove_new(
+        self, cpu_flags: frozenset[str] = frozenset(), *, restoring: bool = False
+    ) -> Proof:
         """Prove a server that has just started, and warn if it leaves `cpu_flags` unused."""
         log = "\n".join(self.target.log())
         gpu_mib = self.require_gpu(log) if self._plan.device.is_gpu else 0
@@ -65,7 +67,7 @@ class Prover:
             self._reporter.step(f"Filling a batch of {ubatch:,} tokens")
             with self.finding_the_cause():
                 probes.fill_batch(self._client, ubatch, slot_context(self.target.props()))
-        return self.ask(gpu_mib).with_caches(log.splitlines)
+        return self.ask(gpu_mib, restoring=restoring).with_caches(log.splitlines)
 
     def prove_again(self, release: Release, *, brief: bool = False, deep: bool = False) -> Proof:
         """Prove a server that has been running. `--device` has kept it on its GPU since.
@@ -96,11 +98,13 @@ class Prover:
             self._reporter.warn(f"{left} layers did not fit on the GPU, and run on the CPU.")
         return mib
 
-    def ask(self, gpu_mib: float, *, brief: bool = False) -> Proof:
+    def ask(self, gpu_mib: float, *, brief: bool = False, restoring: bool = False) -> Proof:
         plan, client = self._plan, self._client
         with self.finding_the_cause():
             props = self.target.props()
-            answers = questions.ask(plan, client, props, self._reporter, brief=brief)
+            answers = questions.ask(
+                plan, client, props, self._reporter, brief=brief, restoring=restoring
+            )
             speed = questions.speed(plan, client, 0 if brief else slot_context(props))
         return Proof(
             at=datetime.now(timezone.utc),

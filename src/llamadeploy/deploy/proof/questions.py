@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from llamadeploy import causes
 from llamadeploy.errors import Failure
 from llamadeploy.plan.plan import Expectations, Plan
 from llamadeploy.report import Reporter
@@ -13,8 +14,13 @@ from llamadeploy.server.router import value_in
 _QUICK_ON_A_CPU = 1024  # tokens of input
 
 
-def ask(plan: Plan, client: Client, props: Any, reporter: Reporter, *, brief: bool) -> list[Answer]:
-    """`brief` leaves out what is too slow for a check that comes every 2 minutes."""
+def ask(
+    plan: Plan, client: Client, props: Any, reporter: Reporter, *, brief: bool, restoring: bool
+) -> list[Answer]:
+    """`brief` leaves out what is too slow for a check that comes every 2 minutes.
+
+    When `restoring` what served before, a model that answers but fails agents is better than none.
+    """
     expected, context = plan.expectations, slot_context(props)
     if expected.probes == ():
         return []
@@ -32,7 +38,12 @@ def ask(plan: Plan, client: Client, props: Any, reporter: Reporter, *, brief: bo
     elif expected.use == "rerank" and may_fill:
         answers.append(retrieval_probes.fill_rerank(client, context))
     elif expected.use == "agent" and not brief:
-        answers += agent_probes.prove_agent(client, reporter)
+        try:
+            answers += agent_probes.prove_agent(client, reporter)
+        except Failure as failure:
+            if not (restoring and failure.cause in causes.UNFIT_FOR_AGENTS):
+                raise
+            reporter.warn(f"{failure.message} It serves again, but is not proven for agents.")
         _warn_of_dropped_thinking(plan, client, props, reporter)
     return answers
 

@@ -46,6 +46,11 @@ class Connection(Frozen):
         if not network.is_url(url, "http", "https") or re.search("[@?#]", url):
             message = "--url should be an http or https address, with no password or query."
             raise InvalidInput("invalid-usage", message, "Write it as --url http://gpu.lan:8089")
+        try:
+            httpx.URL(url).host.encode("idna")
+        except (httpx.InvalidURL, UnicodeError) as error:
+            message = f"--url {url!r} does not name a machine."
+            raise InvalidInput("invalid-usage", message, "Check its spelling.") from error
         base = url.rstrip("/").removesuffix("/v1")
         return self.model_copy(update={"url": base, "tunnel": None, "url_is_given": True})
 

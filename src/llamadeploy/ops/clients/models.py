@@ -6,11 +6,6 @@ from llamadeploy.ops.clients.connection import Connection
 from llamadeploy.report import Reporter
 
 
-def generates(model: ServedModel) -> bool:
-    """Whether it may write text. One with no proof is given the benefit of the doubt."""
-    return not {"embeddings", "rerank"} & set(model.capabilities)
-
-
 def choose(
     connection: Connection, wanted: str | None, reporter: Reporter, *preferred: str
 ) -> ServedModel:
@@ -25,16 +20,16 @@ def choose(
 
     def merits(model: ServedModel) -> list[bool]:
         proven = [each in model.capabilities for each in (*preferred, "chat")]
-        return [*proven, generates(model), "embeddings" in model.capabilities]
+        return [*proven, model.generates, "embeddings" in model.capabilities]
 
     chosen = max(connection.models, key=merits)
-    if others := [m.name for m in connection.models if m is not chosen and generates(m)]:
+    if others := [m.name for m in connection.models if m is not chosen and m.generates]:
         reporter.step(f"Using {chosen.name}. --model chooses another: {', '.join(others)}")
     return chosen
 
 
 def require_generates(model: ServedModel, user: str) -> None:
-    if not generates(model):
+    if not model.generates:
         message = f"{user} needs a model that writes text, and {model.name} does not."
         fix = "Choose another model with --model, or another deployment with --name."
         raise InvalidInput("invalid-usage", message, fix)

@@ -96,7 +96,7 @@ def _values(connection: Connection, chosen: ServedModel) -> dict[str, object]:
         "ca_file": connection.ca_file and str(connection.ca_file),
         "timeout": TIMEOUT_SECONDS,
         "model": described(lambda model: model == chosen)[0],
-        "models": described(models.generates),
+        "models": described(lambda model: model.generates),
         "embedders": described(lambda model: "embeddings" in model.capabilities),
         "rerankers": described(lambda model: "rerank" in model.capabilities),
     }
@@ -120,7 +120,7 @@ def _fill(template: Path, values: dict[str, object]) -> Setup:
         place, problem = "", f"`{'.'.join(map(str, fault['loc']))}`: {fault['msg']}"
     except jinja2.TemplateSyntaxError as error:
         place, problem = f":{error.lineno}", f"{error.message}"
-    except (jinja2.TemplateError, TypeError, ValueError, ArithmeticError) as error:
+    except Exception as error:  # a template can raise whatever Python can
         place, problem = "", str(error)
     message = f"{template}{place}: {problem.rstrip('.')}."
     raise InvalidInput("invalid-config", message, "Correct the template.")

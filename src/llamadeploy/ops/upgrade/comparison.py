@@ -79,7 +79,10 @@ def compare_builds(
 
 def _settled(row: Compared) -> Compared:
     """On a very noisy machine, even half the speed may not be told from the noise."""
-    risky = row.verdict == "unclear" and row.ratio < _TOO_LOW_TO_RISK
+    figure = FIGURES[row.figure]
+    merit = 1 / row.ratio if figure.less_is_better and row.ratio else row.ratio
+    risky = row.verdict == "unclear" and merit < _TOO_LOW_TO_RISK
+    risky &= abs(row.new - row.old) > figure.trifle
     return row.model_copy(update={"verdict": "worse"}) if risky else row
 
 

@@ -154,9 +154,10 @@ def _move(
 
 def _require_as_able(old: Proof, new: Proof, reporter: Reporter) -> None:
     """The proof asks only for what a server says that it can do, such as seeing."""
-    had, has = ({answer.proves for answer in proof.answers} for proof in (old, new))
-    if lost := sorted(filter(None, had - has)):
-        message = f"It serves the model without {' and '.join(lost)}."
+    had, has = _abilities(old), _abilities(new)
+    if lost := sorted(had - has):
+        model, capability, question = lost[0]
+        message = f"It serves {model or 'the model'} without {capability}: {question!r:.120}."
         raise Failure("model-unsupported", message, "Stay on the old build, or try a later one.")
     if old.web_ui and not new.web_ui:
         reporter.warn("The new build has no web UI.")
@@ -164,6 +165,16 @@ def _require_as_able(old: Proof, new: Proof, reporter: Reporter) -> None:
         reporter.warn(
             "With `probes: []` nothing is asked, so only memory and context are compared."
         )
+
+
+def _abilities(proof: Proof) -> set[tuple[str, str, str]]:
+    """Each model's questions that showed a capability."""
+    return {
+        (model, answer.proves, answer.question)
+        for model, own in (proof.models or {"": proof}).items()
+        for answer in own.answers
+        if answer.proves
+    }
 
 
 @contextmanager

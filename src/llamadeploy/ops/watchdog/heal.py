@@ -130,11 +130,14 @@ class _Healer:
         outlived = (last := release.latest_proof.fault) and last.cause not in causes.VERDICTS
         if condition == "healthy" and outlived and not release.plan.models:
             self._forget_fault(release)
-        withdrawal = router.withdrawal(self._context, release)
+        unmended = router.withdrawal(self._context, release)
+        if last and last.cause in causes.UNFIT_FOR_AGENTS and not unmended:
+            fix = f"Mend that, and run `{deployment.command('verify')}`."
+            unmended = Failure(last.cause, last.message, fix)
         if condition in ("healthy", "unprobed", "unproven", "busy"):
-            self._note_well(release, wholly=not withdrawal)
-        if withdrawal and condition != "stopped":
-            return self._record("needs-a-person", withdrawal)
+            self._note_well(release, wholly=not unmended)
+        if unmended and condition != "stopped":
+            return self._record("needs-a-person", unmended)
         return self._outcome(condition)
 
     def _handle(self, release: LocalRelease, fault: Failure) -> Outcome:

@@ -76,7 +76,10 @@ class Choice:
     def footprint(self) -> Footprint | None:
         if not self.assessment:
             return None
+        split_by_us = self.profile.extra_args != self.request.profile.extra_args
+        split = self.assessment.arguments.tensor_split if split_by_us else ()
         return Footprint(
+            tensor_split=tuple(map(int, split)),
             gpu_mib=self.assessment.estimate.gpu_mib,
             ram_mib=self.assessment.estimate.ram_mib,
             cpu_expert_layers=self.assessment.cpu_expert_layers,
@@ -93,7 +96,7 @@ def choose(request: Request) -> Choice:
     values = _by_kind(request) | _too_small_for_agents(request)
     for_use = replace(request, profile=request.applied(values))
     try:
-        values |= _unestimated(for_use) if _left_to_llama(for_use) else _searched(for_use)
+        values |= _unestimated(for_use) if left_to_llama(for_use) else _searched(for_use)
     except Unknown:
         values |= _unestimated(for_use)
     if request.capacity.cores and request.is_unset("threads"):
@@ -159,10 +162,12 @@ def _too_small_for_agents(request: Request) -> Values:
     slot = (profile.context or 2**31) // (profile.parallel or 1)
     if profile.purpose != "agent" or slot >= rules.CONTEXT["agent"][0]:
         return {}
-    return {key: None for key in ("context", "parallel") if request.is_wish(key)}
+    keys = ("context",) if profile.parallel == 1 else ("context", "parallel")
+    return {key: None for key in keys if request.is_wish(key)}
 
 
-def _left_to_llama(request: Request) -> bool:
+def left_to_llama(request: Request) -> bool:
+    """Whether llama.cpp's --fit is to size it. Odd `extra_args` raise Unknown."""
     profile = request.profile
     asked = profile.fit or profile.fit_context or profile.gpu_layers == "auto"
     in_flags = any(map(request.in_arguments, ("fit", "fit_target", "fit_context")))
@@ -177,12 +182,18 @@ def _unestimated(request: Request) -> Values:
             return Embedding(request).sized(rules.EMBEDDING_LENGTH_UNESTIMATED)
         return {}
     values: Values = {}
-    if request.is_unset("context") and profile.fit is not False:
-        values["fit_context"] = rules.CONTEXT[profile.purpose][0]
+    aim = rules.CONTEXT[profile.purpose][0]
+    # With no --fit, an unset context is the model's whole length.
+    if profile.split_mode == "tensor" or (profile.fit is False and "context" in request.wishes):
+        values["context"] = aim * (profile.parallel or 1)
+    elif request.is_unset("context") and profile.fit is not False:
+        values["fit_context"] = aim
     size = sum(header.file_size for header in request.headers.get("model", ())) >> 20
     has_experts = request.header and request.header.parameter("expert_count")
     if has_experts and room.dedicated and 0 < sum(card.total_mib for card in room.cards) < size:
         values["ubatch"] = rules.UBATCHES[0]
+        if profile.split_mode in ("row", "tensor"):  # in which --fit moves no weights
+            values["experts"] = "cpu"
         if size < room.total_ram_mib * 0.75:
             values["load_mode"] = rules.LOAD_MODE_BESIDE_CARD
     return {key: value for key, value in values.items() if request.is_unset(key)}

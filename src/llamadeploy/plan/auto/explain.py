@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pydantic import JsonValue
 
 from llamadeploy.plan.auto import rules
-from llamadeploy.plan.auto.choose import Choice
+from llamadeploy.plan.auto.choose import Choice, left_to_llama
 from llamadeploy.plan.auto.request import KEYS
 from llamadeploy.plan.memory.arguments import ALL, Arguments
 
@@ -41,7 +41,7 @@ def summary(choice: Choice) -> list[str]:
     changed = [
         f"{key} {_words(_value(choice, key))} in place of {_words(profile.as_values()[key])}"
         for key in KEYS
-        if key in values and choice.request.is_wish(key)
+        if _gave_way(choice, key)
     ]
     if changed:
         purpose = "For agents on" if _widened(choice) else "To fit"
@@ -67,7 +67,8 @@ def slot_context(choice: Choice) -> int | None:
         known = profile.context and not choice.request.in_arguments("context")
         return profile.context // streams if known and profile.context else None
     arguments, trained = choice.assessment.arguments, choice.request.models.model.trained_context
-    return min((arguments.context or trained) // arguments.streams, trained)
+    most = min(arguments.slot_limit or trained, trained)
+    return min((arguments.context or trained) // arguments.streams, most)
 
 
 def _context(choice: Choice) -> str:
@@ -98,15 +99,16 @@ def _value(choice: Choice, key: str) -> JsonValue:
     profile, found = choice.profile, choice.assessment
     own: JsonValue = profile.model_dump(mode="json", include={key}, exclude_none=True).get(key)
     if key == "use":
-        return profile.purpose
+        return None if choice.request.in_arguments(key) else profile.purpose
     if not found:
         return own
     arguments = found.arguments
+    every_layer = arguments.gpu_layers in (None, ALL)
     derived: dict[str, JsonValue] = {
         "context": arguments.context or choice.request.models.model.trained_context,
         "parallel": arguments.slots,
         "shared_context": arguments.streams < arguments.slots,
-        "gpu_layers": "all" if arguments.gpu_layers in (None, ALL) else arguments.gpu_layers,
+        "gpu_layers": "auto" if own == "auto" else "all" if every_layer else arguments.gpu_layers,
         "experts": own if choice.request.in_arguments(key) else own or "gpu",
         "threads": None if choice.request.in_arguments(key) else own,
         "draft": own,
@@ -119,7 +121,7 @@ def _reason(choice: Choice, key: str) -> str:
     request = choice.request
     if request.in_arguments(key):
         return "set by the profile's extra_args or env"
-    if request.is_wish(key) and key in choice.values:
+    if _gave_way(choice, key):
         wish = _words(request.profile.as_values()[key])
         why = "is too little for agents" if _widened(choice) else "does not fit here"
         return f"the profile's {wish} {why}"
@@ -127,14 +129,14 @@ def _reason(choice: Choice, key: str) -> str:
         by_profile = {"use", "embeddings", "pooling"} & request.profile.model_fields_set
         default = "set by the profile" if by_profile else "the default"
         return "the model's header says so" if key in choice.values else default
-    if not request.is_unset(key) and _placed_as_set(choice, key):
+    if key not in choice.values and not request.is_unset(key) and _placed_as_set(choice, key):
         return "the profile's own value" if request.is_wish(key) else "set by the profile"
     if key == "threads":
         return "one for each physical core" + ", less any efficiency cores" * (key in choice.values)
     if not request.profile.auto and key != "experts":
         return "left to llama.cpp, as auto is false"
-    if not choice.assessment or (choice.profile.generates and _fits_itself(choice)):
-        return _UNESTIMATED.get(key, "") if key in choice.values else "left to llama.cpp"
+    if not choice.assessment or left_to_llama(request):
+        return _UNESTIMATED.get(key, _NO_FIT) if key in choice.values else "left to llama.cpp"
     return _chosen(choice, choice.assessment.arguments, key)
 
 
@@ -142,16 +144,18 @@ def _placed_as_set(choice: Choice, key: str) -> bool:
     return key != "experts" or choice.request.profile.experts != "auto"
 
 
-def _fits_itself(choice: Choice) -> bool:
-    return "fit_context" in choice.values or bool(choice.request.profile.fit_context)
+def _gave_way(choice: Choice, key: str) -> bool:
+    """A wished batch is only ever raised, to hold the ubatch."""
+    return key in choice.values and key != "batch" and choice.request.is_wish(key)
 
 
 _ALL_FIT = "they all fit"
+_NO_FIT = "llama.cpp does not fit this itself, and there is no estimate"
 _ONE_BATCH = "an input must fit in one batch"
 _PINNED = "the GPU copies weights from pinned RAM faster than from a mapped file"
 _UNESTIMATED = {
     "fit_context": "llama.cpp fits the context, and may not go below this",
-    "context": _ONE_BATCH,
+    "context": "what the use asks for, as there is no estimate",
     "batch": _ONE_BATCH,
     "ubatch": "long inputs are read in fewer batches",
     "load_mode": _PINNED,
@@ -160,7 +164,7 @@ _UNESTIMATED = {
 
 def _chosen(choice: Choice, arguments: Arguments, key: str) -> str:
     values, profile = choice.values, choice.profile
-    if not profile.generates and key in ("context", "batch", "ubatch"):
+    if arguments.embeddings and key in ("context", "batch", "ubatch"):
         return _ONE_BATCH
     if key == "context":
         return _context_reason(choice)
@@ -168,18 +172,22 @@ def _chosen(choice: Choice, arguments: Arguments, key: str) -> str:
     if key == "ubatch" and choice.request.capacity.dedicated:
         if in_ram:
             return "the fastest by estimate: experts in RAM cross the bus once for each batch"
+        if arguments.ubatch == arguments.batch < rules.UBATCHES[0]:
+            return "as large as batch allows"
         best = arguments.ubatch == rules.UBATCHES[0]
         return "reads prompts fastest" if best else "a larger one does not fit"
     if key == "parallel" and arguments.streams > 1:
         return "there is room for a context in each"
     if key == "parallel" and arguments.slots < rules.SLOTS:
-        return "as many as have a useful context between them"
+        useful = "as many as have a useful context between them"
+        return useful if "context" in values else "more would take memory that is not spare"
     if key == "cache_ram" and key in values and not profile.cache_ram:
         many = arguments.slots > rules.SLOTS
         return "the slots themselves hold the conversations" if many else "no RAM is spare for it"
     if key == "cache_ram" and arguments.cache_ram > Arguments.cache_ram:
         return f"room for {rules.AGENT_CACHED_SLOTS} full slots, so that a turn survives"
-    small = "f16 leaves too little room; nothing below q8_0 is chosen"
+    why = "leaves more room for experts" if in_ram else "f16 does not fit"
+    small = f"{why}; nothing below q8_0 is chosen"
     when_chosen = {
         "shared_context": "one request may use all of it",
         "batch": "as large as ubatch",

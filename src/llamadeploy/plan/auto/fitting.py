@@ -34,8 +34,7 @@ class Fitting:
         if not capacity.cards:
             return {}
         keys = {"fit": False, "gpu_layers": "all"}
-        placed_by_user = request.profile.override_tensors or request.profile.expert_cache
-        if capacity.dedicated and request.models.most_cpu_layers and not placed_by_user:
+        if capacity.dedicated and request.models.most_cpu_layers and not request.overrides_experts:
             keys["experts"] = "auto"
         return {key: value for key, value in keys.items() if request.is_unset(key)}
 

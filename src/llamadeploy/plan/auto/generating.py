@@ -92,8 +92,9 @@ class Generating(Fitting):
     def _batches(self, sizes: tuple[int, ...]) -> list[Values]:
         request, given = self.request, self.given
         if not self.may_set("ubatch"):
-            wanted = request.profile.ubatch or 0  # which llama.cpp would cut to the batch's size
-            return [{"batch": wanted} if wanted > given.batch and request.is_unset("batch") else {}]
+            # llama.cpp would cut it to the batch's size.
+            wanted = self.arguments({"batch": 2**30}).ubatch
+            return [{"batch": wanted} if wanted > given.batch and request.is_open("batch") else {}]
         most = max(sizes) if request.is_unset("batch") else given.batch
         most = given.ubatch if request.is_wish("ubatch") else min(most, max(sizes))
         return [

@@ -1,5 +1,6 @@
 """What the planner is asked, and which keys are its to choose."""
 
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -9,7 +10,7 @@ from typing import Any
 from llamadeploy.plan.memory.arguments import read_arguments, set_by_arguments
 from llamadeploy.plan.memory.capacity import Capacity
 from llamadeploy.plan.memory.estimate import ModelSet
-from llamadeploy.plan.memory.model import Unknown
+from llamadeploy.plan.memory.model import EXPERTS, Unknown
 from llamadeploy.profile.schema import Draft, Profile
 from llamadeploy.weights.header import Header
 from llamadeploy.weights.source import Role
@@ -23,9 +24,9 @@ KEYS = (  # those that the planner can choose
 )
 # The fields of Arguments that mean that `extra_args` has decided a key, where the names differ.
 _FIELDS = {
-    "experts": {"overrides", "moe_cache_mib"},
+    "context": {"context", "slot_limit"},
     "shared_context": {"unified", "parallel"},
-    "parallel": {"unified", "parallel"},
+    "parallel": {"unified", "parallel", "slot_limit"},
     "draft": {"mtp", "draft_tokens"},
     "use": {"embeddings"},
 }
@@ -54,7 +55,18 @@ class Request:
 
     @cached_property
     def _by_arguments(self) -> set[str]:
-        return set_by_arguments(self.profile)
+        fields = set_by_arguments(self.profile)
+        return fields | {"experts"} if "overrides" in fields and self.overrides_experts else fields
+
+    @cached_property
+    def overrides_experts(self) -> bool:
+        """Whether one of the profile's own patterns gives some experts their place."""
+        with suppress(Unknown):
+            overrides = read_arguments(self.applied({"experts": None})).overrides
+            layers = self.models.model.layers
+            names = [name for layer in layers for name in layer.tensors if re.search(EXPERTS, name)]
+            return any(re.search(pattern, name) for pattern, _ in overrides for name in names)
+        return True
 
     def in_arguments(self, key: str) -> bool:
         """Whether `extra_args` or `env` decides it."""

@@ -35,6 +35,7 @@ class Arguments:
     context: int | None = None
     parallel: int | None = None
     unified: bool = False
+    slot_limit: int | None = None
     batch: int = 2048
     ubatch: int = 512
     flash_attention: bool = True
@@ -124,6 +125,7 @@ def first_on_cpu(count: int, pattern: str = EXPERTS) -> Overrides:
 _VALUES: dict[str, tuple[str, Callable[[str], Any]]] = {
     "-c --ctx-size": ("context", _count),
     "-np --parallel": ("parallel", lambda text: _count(str(max(int(text), 0))) or None),
+    "--kv-unified-per-slot": ("slot_limit", _count),
     "-b --batch-size": ("batch", _count),
     "-ub --ubatch-size": ("ubatch", _count),
     "-fa --flash-attn": ("flash_attention", _on),
@@ -172,15 +174,18 @@ _BY_FLAG = {flag: entry for flags, entry in _VALUES.items() for flag in flags.sp
 _BY_SWITCH = {flag: entry for flags, entry in _SWITCHES.items() for flag in flags.split()}
 # Variables that are not named after their flag.
 _VARIABLES = {"--n-parallel": "--parallel", "--batch": "--batch-size", "--ubatch": "--ubatch-size"}
-# Flags that the estimate does not read, and that the planner must not override.
-_UNREAD = {"-t": "threads", "--threads": "threads", "--kv-unified-per-slot": "context"}
+# Flags that decide a profile's key which is no field of Arguments.
+_KEYS = {
+    "threads": {"-t", "--threads"},
+    "experts": {"-ncmoe", "--n-cpu-moe", "-cmoe", "--cpu-moe"},
+}
 
 
 def set_by_arguments(profile: Profile) -> set[str]:
-    """What a profile's `extra_args` or variables set: fields of Arguments, and `threads`."""
+    """What a profile's `extra_args` or variables set: fields of Arguments, and two keys."""
     flags = {*map(_flag_of, profile.env), *(arg.replace("_", "-") for arg in profile.extra_args)}
-    fields = {flag: field for flag, (field, _) in (_BY_FLAG | _BY_SWITCH).items()} | _UNREAD
-    return {field for flag, field in fields.items() if flag in flags}
+    fields = {field for flag, (field, _) in (_BY_FLAG | _BY_SWITCH).items() if flag in flags}
+    return fields | {key for key, spellings in _KEYS.items() if spellings & flags}
 
 
 def read_arguments(profile: Profile) -> Arguments:
@@ -192,6 +197,8 @@ def read_arguments(profile: Profile) -> Arguments:
     if found.rpc or found.split_mode not in ("layer", "none"):
         flag = "--rpc" if found.rpc else f"--split-mode {found.split_mode}"
         raise Unknown(f"there is no estimate for {flag}")
+    if found.slot_limit and not found.context:
+        found = replace(found, context=min(found.slot_limit * found.slots, 2**31 - 1))
     return replace(found, ubatch=max(min(found.ubatch or found.batch, found.batch), 1))
 
 

@@ -46,7 +46,9 @@ def assess(
         cpu_layers = (
             earlier.cpu_expert_layers if earlier else place_experts(profile, models, capacity)
         )
-        final = placed(profile, cpu_layers, models, capacity)
+        final = placed(
+            profile, cpu_layers, models, capacity, earlier.tensor_split if earlier else ()
+        )
     given = read_arguments(final)
     arguments = after_fit(models, given, capacity)
     found = _estimate(models, arguments, given, capacity)

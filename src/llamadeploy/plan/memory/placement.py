@@ -38,9 +38,13 @@ def running_in(models: ModelSet, arguments: Arguments, capacity: Capacity) -> li
 
 
 def placed(
-    profile: Profile, cpu_layers: int | None, models: ModelSet, capacity: Capacity
+    profile: Profile,
+    cpu_layers: int | None,
+    models: ModelSet,
+    capacity: Capacity,
+    split: Sequence[int] = (),
 ) -> Profile:
-    """The profile with a concrete `experts`. It follows from the GPUs' sizes, not what is free."""
+    """The profile with a concrete `experts`. `split` is an earlier one, to be kept."""
     if cpu_layers is None:
         on_cpu = models.most_cpu_layers and not capacity.shared
         return profile.model_copy(update={"experts": "cpu" if on_cpu else "gpu"})
@@ -50,9 +54,10 @@ def placed(
     if len(capacity.cards) < 2 or isinstance(experts, str) or _split_by_user(arguments):
         return profile
     # llama.cpp shares out layers by their number, which would give all the heavy ones to one GPU.
-    whole = [replace(card, free_mib=card.total_mib) for card in capacity.cards]
-    split = ",".join(map(str, _balanced(models, arguments, whole)))
-    return profile.model_copy(update={"extra_args": (*profile.extra_args, "--tensor-split", split)})
+    shares = ",".join(map(str, split or _balanced(models, arguments, capacity.cards)))
+    return profile.model_copy(
+        update={"extra_args": (*profile.extra_args, "--tensor-split", shares)}
+    )
 
 
 def after_fit(models: ModelSet, arguments: Arguments, capacity: Capacity) -> Arguments:

@@ -64,7 +64,7 @@ class Router:
             try:
                 with self.proving(router, model.name) as prover:
                     self._load_in_turn(model.name, prover)
-                    proofs[model.name] = prover.prove_new(flags)
+                    proofs[model.name] = prover.prove_new(flags, restoring=bool(earlier))
             except Failure as failure:
                 last = earlier.latest_proof.models[model.name] if earlier else None
                 others_failed = sum(bool(proof.fault) for proof in proofs.values())
