@@ -73,6 +73,11 @@ def site(cluster, cli, models, request):
     hub.close()
 
 
+def whole_downloads(hub):
+    """Those of the pods. This machine asks only for the ranges that hold a header."""
+    return sum(wanted is None for _, _, wanted in hub.downloads())
+
+
 def test_life_of_two_replicas(cluster, cli, site):
     cluster.claim(site.namespace, "weights")
     site.kubectl("create", "configmap", "theirs")
@@ -92,7 +97,7 @@ def test_life_of_two_replicas(cluster, cli, site):
     assert "Rome" in site.ask()
     with pytest.raises(httpx.HTTPStatusError, match="401"):
         cluster.call(ask, site.url())
-    assert len(site.hub.downloads()) == 2  # the header for us, and the file for the pods
+    assert whole_downloads(site.hub) == 1
     shown = json.dumps(site.get(KINDS.removesuffix(",secrets"))) + cli.said
     shown += (cli.deployment / "cluster.json").read_text()
     assert "the-token" not in shown
@@ -129,7 +134,7 @@ def test_life_of_two_replicas(cluster, cli, site):
 
     assert served() == awkward
     assert cli.json("rollback")["profile"] == served() == "text"
-    assert len(site.hub.downloads()) == 2  # the header for us, and the file for the pods
+    assert whole_downloads(site.hub) == 1
 
     assert cli.json("down")["phase"] == cli.json("status")["phase"] == "stopped"
     assert site.names() == {"theirs", "kube-root-ca.crt"}
@@ -247,7 +252,7 @@ def test_draining_and_restarts(cluster, cli, site):
 
     wait_for(back, "the restart")
     assert cli.json("verify")["pods"][0]["restarts"] == 1
-    assert len(site.hub.downloads()) == 2  # the header for us, and the file for the pods
+    assert whole_downloads(site.hub) == 1
 
     body = long_stream(1500)
     started = []

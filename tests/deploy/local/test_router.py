@@ -379,7 +379,7 @@ def test_a_model_that_clients_crowd_out_is_loaded_before_its_log_is_judged(monke
     def crowded(*args):
         raise RouterBusy("router-busy", "", "")
 
-    def ask(self, gpu_mib):
+    def ask(self, gpu_mib, restoring):
         return Proof(at=0, answers=(), tok_s=None, gpu_weights_mib=gpu_mib, llama_build="")
 
     loaded = "load_tensors:        CUDA0 model buffer size =   136.40 MiB"

@@ -14,7 +14,7 @@ from llamadeploy.profile.imports.mounts import Mounts
 from llamadeploy.profile.imports.setup import Deployment
 from llamadeploy.profile.imports.translate import translate
 
-_NEWER_PORT = "9931"  # the default of b12651, except in upstream's images
+_NEWER_PORT = "9931"  # the default of recent builds, except in upstream's images
 
 
 @dataclass
