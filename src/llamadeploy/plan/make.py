@@ -9,13 +9,12 @@ from typing import Literal
 from llamadeploy.plan import cors
 from llamadeploy.plan.dialect import Dialect
 from llamadeploy.plan.flags import write_flags
+from llamadeploy.plan.memory.arguments import Arguments
 from llamadeploy.plan.plan import Device, Endpoint, Expectations, Mount, Plan, Server
 from llamadeploy.profile.file_keys import NamedFile
 from llamadeploy.profile.schema import Profile
 from llamadeploy.support.files import short_hash
 from llamadeploy.weights.weight import Weight
-
-_USUAL_UBATCH = 512
 
 
 @dataclass(frozen=True)
@@ -86,7 +85,7 @@ def _expectations(profile: Profile, device: Device) -> Expectations:
         pooled=profile.pooling != "none",
         min_tok_s=profile.min_tok_s,
         partial_offload=isinstance(profile.gpu_layers, int),
-        ubatch=profile.ubatch if tries_batch and (profile.ubatch or 0) > _USUAL_UBATCH else None,
+        ubatch=profile.ubatch if tries_batch and (profile.ubatch or 0) > Arguments.ubatch else None,
     )
 
 

@@ -76,18 +76,16 @@ class Generating(Fitting):
         """From the best settings to the smallest. Each rung gives up one more thing."""
         large = self.request.capacity.dedicated
         batches = self._batches(rules.UBATCHES if large else (rules.UBATCH_IN_RAM,))
-        plain = self.only_open(draft=None) if self.request.profile.draft else {}
         return [
             *(batches[0] | draft for draft in self._drafts),
-            *(batch | plain for batch in batches),
-            *(batches[-1] | plain | cache for cache in self._small_caches),
+            *(batch | self._no_draft for batch in batches),
+            *(batches[-1] | self._no_draft | cache for cache in self._small_caches),
         ]
 
     def _with_experts_in_ram(self) -> Iterator[Values]:
-        plain = self.only_open(draft=None) if self.request.profile.draft else {}
         for cache in ({}, *self._small_caches):
             for batch in self._batches(rules.UBATCHES_WITH_EXPERTS_IN_RAM):
-                yield batch | cache | plain
+                yield batch | cache | self._no_draft
 
     def _batches(self, sizes: tuple[int, ...]) -> list[Values]:
         request, given = self.request, self.given
@@ -101,6 +99,10 @@ class Generating(Fitting):
             {"ubatch": n} | ({"batch": n} if n > given.batch else {})
             for n in (most, *(size for size in sizes if size < most))
         ]
+
+    @property
+    def _no_draft(self) -> Values:
+        return self.only_open(draft=None) if self.request.profile.draft else {}
 
     @cached_property
     def _drafts(self) -> list[Values]:

@@ -159,10 +159,6 @@ def choose_setup(
     return Setup(runtime, device, endpoint, finder)
 
 
-def prepare(context: Context, loaded: Loaded, setup: Setup, *, force: bool = False) -> Plan:
-    return fit_and_check(context, loaded, setup, force=force).fetch(context.reporter)
-
-
 def fit_and_check(context: Context, loaded: Loaded, setup: Setup, *, force: bool) -> CheckedProfile:
     """All but the download. Cheap checks come first: a wrong flag must not cost one."""
     deployment, reporter, finder = context.deployment, context.reporter, setup.finder
