@@ -8,7 +8,7 @@ from llamadeploy.cli import options
 _COMMANDS = {
     "Serve": ("up", "switch", "upgrade", "rollback", "down", "router"),
     "Use it": ("chat", "connect", "launch"),
-    "Check on it": ("status", "logs", "verify", "diagnose", "watchdog"),
+    "Check on it": ("ls", "status", "logs", "verify", "diagnose", "watchdog"),
     "Manage a running server": ("key", "slots", "bench", "tune"),
     "Choose what to serve": ("profiles", "plan", "render"),
     "Get weights and llama.cpp": ("pull", "build", "targets", "bundle", "prune"),

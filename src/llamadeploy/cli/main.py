@@ -17,8 +17,8 @@ from llamadeploy.errors import Interrupted, InvalidInput, as_failure
 # The modules of this package that hold commands.
 _MODULES = (
     "bench", "bundle", "chat", "clients", "diagnose", "doctor", "images", "key", "lifecycle",
-    "plan", "profiles", "provision", "render", "router", "slots", "status", "storage", "tune",
-    "uninstall", "upgrade", "watchdog",
+    "listing", "plan", "profiles", "provision", "render", "router", "slots", "status", "storage",
+    "tune", "uninstall", "upgrade", "watchdog",
 )  # fmt: skip
 # These act on no machine. All others get --host, and need not know of it.
 _NO_HOST = ("targets", "schema", "import")

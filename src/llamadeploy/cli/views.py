@@ -54,7 +54,7 @@ def show_status(found: "Status", as_json: bool) -> None:
         return
     if not found.proof:
         starting = found.switching_to
-        nothing = found.problem or "Nothing is deployed."
+        nothing = found.problem or f"Nothing is deployed under the name `{found.name}`."
         output.result(f"{starting} is starting." if starting else nothing)
         return
     proof = found.proof

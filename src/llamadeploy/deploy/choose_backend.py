@@ -72,6 +72,15 @@ def running_on(name: str) -> str | None:
     return next(iter(live + damaged), None)
 
 
+def is_recorded(name: str) -> bool:
+    """Whether it serves, has served or is starting. A record that can't be read counts."""
+    try:
+        states = _stored_states(name).values()
+    except OSError:
+        return True
+    return any(not state or state["current"] or state["pending"] for state in states)
+
+
 def forget_others(deployment: Deployment[Any]) -> None:
     """Delete what other backends stored before the deployment moved, so that none leads back."""
     for file in (deployment.folder / info.state_file for info in backends().values()):

@@ -18,8 +18,9 @@ from llamadeploy.server.router import value_in
 from llamadeploy.weights.weight import Weight
 
 Phase = Literal[
-    "absent", "stopped", "switching", "loading", "serving", "sleeping", "unresponsive", "dead"
-]
+    "absent", "stopped", "switching", "loading", "serving", "sleeping", "unresponsive", "dead",
+    "unknown",  # in a listing, where `status` itself would fail
+]  # fmt: skip
 Row = tuple[str, str]  # a label and its text
 
 _AGENTS_CONTEXT = 64_000

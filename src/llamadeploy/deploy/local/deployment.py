@@ -10,7 +10,7 @@ from llamadeploy.deploy.local import INFO
 from llamadeploy.deploy.local.gateway import CaddyGateway, Gateway
 from llamadeploy.deploy.local.state import LocalRelease, LocalState, SwitchStage
 from llamadeploy.deploy.proof import access
-from llamadeploy.deploy.state.folder import Deployment
+from llamadeploy.deploy.state.folder import Deployment, folder_names
 from llamadeploy.errors import Failure
 from llamadeploy.host.docker_engine import Engine
 from llamadeploy.host.usage import Usage, usage_of
@@ -24,7 +24,7 @@ from llamadeploy.runtime.gateway import Caddy
 from llamadeploy.runtime.native import NativeRuntime
 from llamadeploy.server.client import Client
 from llamadeploy.settings import Settings
-from llamadeploy.support import files, paths
+from llamadeploy.support import files
 from llamadeploy.support.files import short_hash
 
 
@@ -40,7 +40,7 @@ class LocalDeployment(Deployment[LocalState]):
 
     @classmethod
     def all(cls) -> list["LocalDeployment"]:
-        return [cls(folder.name) for folder in sorted(paths.state_dir().glob("deployments/*"))]
+        return [cls(name) for name in folder_names()]
 
     def exists(self) -> bool:
         return self.folder.exists() or self.has_server()

@@ -141,6 +141,11 @@ class DiskReserve:
             self._path.unlink()
 
 
+def folder_names() -> list[str]:
+    """The names that have a folder. One may hold only keys, or the lock of a mistyped command."""
+    return sorted(folder.name for folder in paths.state_dir().glob("deployments/*"))
+
+
 def command_for(name: str, words: str) -> str:
     """A command line for the deployment of that name, as a fix would give it."""
     return f"llamadeploy {words}" + ("" if name == "default" else f" --name {name}")

@@ -5,21 +5,19 @@ from functools import partial
 from pathlib import Path
 
 from llamadeploy import causes
-from llamadeploy.deploy import lifecycle
+from llamadeploy.deploy import lifecycle, listing
 from llamadeploy.deploy.choose_backend import LOCAL, backends, running_on
-from llamadeploy.deploy.local.deployment import LocalDeployment, server_folders
+from llamadeploy.deploy.local.deployment import LocalDeployment
 from llamadeploy.errors import Failure
-from llamadeploy.host.docker_engine import Engine
 from llamadeploy.ops.uninstall.parts import Found, Removal, delete, size_of
 from llamadeploy.report import Reporter
 from llamadeploy.settings import Settings
-from llamadeploy.support import paths
 
 _ON_THIS_MACHINE = {"runtime": "native", "explicit": frozenset({"runtime"})}  # in Docker too
 
 
 def find(settings: Settings, reporter: Reporter, *, keys: bool) -> Iterator[Found]:
-    running = _with_a_server()
+    running = listing.with_a_server()
     stored = {each.name for each in LocalDeployment.all() if each.folder.is_dir()}
     for name in sorted(running | stored):
         deployment = LocalDeployment(name)
@@ -49,12 +47,6 @@ def require_stoppable(name: str) -> None:
         if failure.cause == causes.DOCKER_NOT_RUNNING:
             failure.fix = f"Start it, or give `{name}` up: {deployment.command('down --force')}"
         raise
-
-
-def _with_a_server() -> set[str]:
-    owners = server_folders(Engine())
-    root = paths.state_dir() / "deployments"
-    return {owner.relative_to(root).parts[0] for owner in owners if root in owner.parents}
 
 
 def _secrets(deployment: LocalDeployment) -> list[Path]:
