@@ -1,4 +1,4 @@
-"""`ls`, and what a mistyped name or command is told."""
+"""`ls`, and what a mistyped name is told."""
 
 import json
 import os
@@ -10,6 +10,7 @@ from rig.cli import Cli, free_port
 from rig.faults import Stage
 
 from llamadeploy.cli.listing import _row
+from llamadeploy.cli.main import _with_host, make_app
 from llamadeploy.deploy import listing
 from llamadeploy.deploy.results import Status
 from llamadeploy.host.usage import Usage
@@ -112,3 +113,54 @@ def test_a_server_whose_folder_was_deleted_is_listed(cli):
     finally:
         cli("down")
     assert found["name"] == "default" and "no record" in found["problem"]
+
+
+def test_a_mistyped_name_gets_the_near_one_and_stops_nothing(several):
+    down = several("down", "--name", "rga")
+    assert "no deployment `rga`. Did you mean `rag`?" in down.stderr and "`rga`" in down.stdout
+    assert several.json("status", "--name", "rag")["running"] and "Did you" not in several.said
+    report = several.fails("verify", LLAMADEPLOY_NAME="codr")
+    assert report["cause"] == "not-running" and "Did you mean `coder`?" in report["fix"]
+
+
+def test_with_no_name_and_no_default_the_others_are_named(several):
+    assert several.json("status")["phase"] == "absent"
+    assert "`default`. --name chooses one of: broken, coder, far, idle, rag." in several.said
+    assert "--name NAME" in several.fails("down", "rag", code=2)["fix"]
+
+
+@pytest.mark.parametrize(
+    ("line", "warned"),
+    [
+        ("logs", True),
+        ("key", True),
+        ("key list", True),
+        ("router load old", True),
+        ("connect openai", True),
+        ("switch qwen", True),
+        ("diagnose", True),
+        ("watchdog run --name rga", True),
+        ("status --name idle", False),
+        ("status --name Not.Valid", False),
+        ("up qwen", False),
+        ("router qwen gemma4", False),
+        ("diagnose server.log", False),
+        ("bench --url http://127.0.0.1:9", False),
+        ("watchdog run", False),
+        ("connect openai --host box", False),
+    ],
+)
+def test_only_a_command_that_needs_a_deployment_warns(several, monkeypatch, capsys, line, warned):
+    monkeypatch.setenv("LLAMADEPLOY_HOME", str(several.home))
+    monkeypatch.setenv("DOCKER_HOST", several.env["DOCKER_HOST"])
+    commands = [_with_host(make_app())]
+    for command in commands:
+        command.callback = lambda **_: None  # the warning comes before the command's work
+        commands += getattr(command, "commands", {}).values()
+    commands[0](line.split(), prog_name="llamadeploy", standalone_mode=False)
+    assert capsys.readouterr().err.count("There is no deployment") == warned
+
+
+def test_mistyped_profiles_and_models_get_the_near_one(several):
+    assert "`qwen`?" in several.fails("plan", "qwne", code=2)["fix"]
+    assert "`new`?" in several.fails("router", "load", "neww", "--name", "rag", code=2)["fix"]

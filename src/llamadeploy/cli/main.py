@@ -11,7 +11,8 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 from llamadeploy import __version__
-from llamadeploy.cli import help_pages, output
+from llamadeploy.cli import help_pages, near_names, output
+from llamadeploy.cli.other_tools import AdvisingGroup
 from llamadeploy.errors import Interrupted, InvalidInput, as_failure
 
 # The modules of this package that hold commands.
@@ -29,7 +30,7 @@ _CLIENTS = ("connect", "launch", "chat")
 def make_app() -> typer.Typer:
     """Every command. Their modules import nothing heavy at the top, so that --help is quick."""
     help_options = {"help_option_names": ["-h", "--help"]}
-    app = typer.Typer(rich_markup_mode=None, context_settings=help_options)
+    app = typer.Typer(cls=AdvisingGroup, rich_markup_mode=None, context_settings=help_options)
     app.callback(invoke_without_command=True)(_root)
     for module in _MODULES:
         app.add_typer(import_module(f"llamadeploy.cli.{module}").app)
@@ -53,9 +54,15 @@ def _with_host(app: typer.Typer) -> Any:
     for command in commands:
         if command.name not in _NO_HOST:
             command.params.append(of_clients if command.name in _CLIENTS else usual)
+        if name := _name_option(command):
+            name.callback = near_names.attach
         help_pages.arrange(command)
         commands += getattr(command, "commands", {}).values()
     return commands[0]
+
+
+def _name_option(command: Any) -> Any:
+    return next((option for option in command.params if "--name" in option.opts), None)
 
 
 def _host_option(help: str) -> Any:
@@ -113,4 +120,7 @@ def main() -> NoReturn:
 def _usage(error: typer.TyperException) -> InvalidInput:
     context = getattr(error, "ctx", None)
     command = context.command_path if context else "llamadeploy"
-    return InvalidInput("invalid-usage", error.format_message(), f"See `{command} --help`.")
+    message, fix = error.format_message(), f"See `{command} --help`."
+    if context and _name_option(context.command) and "extra argument" in message:
+        fix = f"To choose a deployment, write --name NAME. {fix}"  # Docker takes it bare
+    return InvalidInput("invalid-usage", message, fix)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from llamadeploy.cli import options, output, views
+from llamadeploy.cli import near_names, options, output, views
 from llamadeploy.errors import Interrupted, InvalidInput
 
 if TYPE_CHECKING:
@@ -86,6 +86,7 @@ def _watch(look: Callable[[], "Status"]) -> None:
         found = look()
         if sys.stdout.isatty():
             typer.echo("\x1b[H\x1b[2J", nl=False)  # clear the screen
+            near_names.warn(found.name)
         elif before:
             output.result("")
         if found.load and before and before.load:
