@@ -17,7 +17,7 @@ from benchmarks.rows.gpu import Site
 from benchmarks.stage import say, stop
 from benchmarks.table import Row, by_turns, ratio_row, seconds, shown
 
-MOE, DENSE, HELD_OUT = "qwen3.6-35b-a3b", "llama3-8b", "glm4.7-flash"
+MOE, MLA, DENSE, HELD_OUT = "qwen3.6-35b-a3b", "glm4.7-flash", "llama3-8b", "gpt-oss-20b"
 _PROMPT, _ANSWER = 8192, 256
 _FIRST_WORD = 260  # the tokens before it are bytes, and the one that these models always answer
 _PATIENCE = 6  # a bare server is given up on after this many times our time
@@ -26,7 +26,6 @@ _PATIENCE = 6  # a bare server is given up on after this many times our time
 # and rises until the server survives a request, so the card ends up fuller than we would leave it.
 _COMMON = "-ngl 99 -fit off -fa on --backend-sampling --cache-ram 0"
 _IN_RAM = "-np 1 -c 16384 --load-mode none"
-_Q8 = "-ctk q8_0 -ctv q8_0"
 
 
 @dataclass(frozen=True)
@@ -39,14 +38,15 @@ class Case:
 
 
 _MOE = (
-    Case(MOE, 12_000, ((f"{_IN_RAM} {_Q8} -b 4096 -ub 4096", 23),), bare_goal=5),
-    Case(MOE, 6100, ((f"{_IN_RAM} {_Q8} -b 4096 -ub 4096", 36),)),
+    Case(MOE, 12_000, ((f"{_IN_RAM} -b 4096 -ub 4096", 23),), bare_goal=5),
+    Case(MOE, 6100, ((f"{_IN_RAM} -b 4096 -ub 4096", 36),)),
     Case(MOE, 24_000, (("-np 1 -c 16384 -ub 2048", 0),)),
+    Case(MLA, 12_000, ((f"{_IN_RAM} -b 4096 -ub 4096", 23),)),
 )
 _DENSE = (Case(DENSE, None, (("-np 16 -c 147456 -ub 1024", 0),), clients=(1, 16)),)
 # No rule was fitted to this shape, so its search is made here.
-_SEARCH = tuple((f"{_IN_RAM} -b {n} -ub {n}", at) for n, at in ((2048, 22), (4096, 23), (8192, 26)))
-_HELD_OUT = (Case(HELD_OUT, 12_000, _SEARCH),)
+_SEARCH = tuple((f"{_IN_RAM} -b {n} -ub {n}", at) for n, at in ((1024, 11), (2048, 12), (4096, 13)))
+_HELD_OUT = (Case(HELD_OUT, 8000, _SEARCH),)
 
 
 class _Contest:

@@ -35,7 +35,8 @@ def test_every_kind_of_model_gets_a_useful_context_and_a_margin(name):
     for host in [*hosts, machine(64_000, shared=True)]:
         said = Said()
         choice = chosen(f"{name}.gguf", host, said=said)
-        assert all(pool.leaves_margin for pool in choice.assessment.pools), host
+        pools, moe = choice.assessment.pools, "experts" in choice.values
+        assert all(p.leaves_least_margin if moe else p.leaves_margin for p in pools), host
         assert explain.slot_context(choice) >= 8192 and said.steps[0].startswith("Context: ")
         assert choice.profile.cache_type_k == choice.profile.cache_type_v in (None, "q8_0")
         assert [w for w in said.warnings if "layers fit on the GPU" not in w] == []
@@ -128,7 +129,7 @@ def test_the_other_values_are_chosen_around_the_users():
         "extra_args=[-ot,attn_q=CPU]",
     ):
         found = chosen(f"{MOE} {key}", machine(12_000)).profile
-        assert found.gpu_layers == "all" and 20 < found.experts < 40
+        assert found.gpu_layers == "all" and 20 <= found.experts < 40
     assert chosen(f"{MOE} override_tensors=[exps=CPU]", machine(12_000)).profile.experts is None
     for spec in (f"{QWEN} ubatch=4096", f"{DENSE} extra_args=[-ub,4096]"):
         assert values(spec, machine(24576), "ubatch", "batch") == (4096, 4096)
@@ -238,11 +239,20 @@ def test_the_next_plan_allows_for_what_the_last_really_took(monkeypatch, tmp_pat
     assert chosen(DENSE, host).profile == first.profile
 
 
+def test_only_the_experts_of_a_profile_that_lets_us_choose_fill_a_card_beyond_the_margin():
+    def spare(spec):
+        return chosen(spec, machine((H100, 12_000))).assessment.pools[0].spare_mib
+
+    fixed = f"{MOE} context=16k parallel=1 batch=4096 ubatch=4096 experts=auto"
+    assert 300 <= spare(fixed) < 600 <= spare(f"{fixed} auto=false")
+    assert spare(DENSE) >= 600
+
+
 def test_each_step_down_takes_less_of_the_memory_that_ran_out():
     for spec in (MOE, DENSE, QWEN):
         first = chosen(spec, machine(12288))
         sizes = [smaller(first, on_gpu=True, share=n).footprint.gpu_mib for n in (1, 0.9, 0.75)]
-        assert first.footprint.gpu_mib - 500 > sizes[0] > sizes[1] > sizes[2]
+        assert first.footprint.gpu_mib - 300 > sizes[0] > sizes[1] > sizes[2]
     assert smaller(chosen(MOE, machine(12288)), on_gpu=False, share=1).profile.load_mode is None
 
 

@@ -136,6 +136,23 @@ def test_totals_are_those_measured_on_an_h100(tmp_path, shape, layers, keys, gpu
     assert (found.gpu_mib, found.ram_mib) == pytest.approx((gpu_mib, ram_mib), abs=150)
 
 
+@pytest.mark.parametrize(
+    ("shape", "layers", "keys", "gpu_mib"),
+    [
+        ("qwen3.6-35b-a3b", 8, "context=16k", 3483),
+        ("qwen3.6-35b-a3b", 8, f"context=64k {Q8}", 4118),
+        ("gemma4-26b-a4b", 6, "context=64k", 4960),
+        ("glm4.7-flash", 6, "context=16k", 2703),
+    ],
+)
+def test_experts_in_ram_with_a_large_batch_took_this_on_an_h100(
+    tmp_path, shape, layers, keys, gpu_mib
+):
+    path = shapes.write(tmp_path / "model.gguf", shape, layers=layers)
+    keys += f" gpu_layers=all parallel=1 batch=4096 ubatch=4096 experts={layers - 2}"
+    assert -25 < assessed(f"{path} {keys}", machine(81559)).estimate.gpu_mib - gpu_mib < 100
+
+
 def test_the_starter_is_planned_before_it_exists_as_it_ran_on_an_h100(models):
     room = memory.capacity(Device(count=1), machine(81559))
     for header in (smollm.header(), check_file(models.smollm)):
@@ -222,8 +239,8 @@ def test_experts_follow_the_card():
 
 def test_two_cards_are_filled_alike():
     found = assessed(QWEN, machine(12288, 12288))
-    assert (found.profile.experts, found.profile.extra_args) == (7, ("--tensor-split", "25,17"))
-    assert all(11_200 < pool.needed_mib < 11_674 for pool in found.pools[:2])
+    assert (found.profile.experts, found.profile.extra_args) == (5, ("--tensor-split", "24,18"))
+    assert all(11_200 < pool.needed_mib <= 12288 - 300 for pool in found.pools[:2])
     own = assessed(f"{QWEN} extra_args=[-ts,1/1]", machine(12288, 12288)).profile
     assert own.extra_args == ("-ts", "1/1") and own.experts > 20
 
@@ -311,7 +328,7 @@ def test_a_placement_is_kept_until_its_basis_changes_or_it_no_longer_fits():
 def test_an_export_places_experts_as_up_would_and_says_when_it_cannot():
     host, said = replace(machine(12288), driver="580.1"), Said()
     here = export(loaded(QWEN), Settings(), "native", host=host).flags
-    assert here[here.index("--n-cpu-moe") + 1] == "29"
+    assert here[here.index("--n-cpu-moe") + 1] == "28"
     elsewhere = export(loaded(QWEN), Settings(target="sm_89"), "native", said, host).flags
     assert "exps=CPU" in elsewhere and "experts=N" in said.warnings[0]
 
@@ -400,7 +417,7 @@ def test_another_machine_is_described_by_its_options():
     assert room(ram=8192, target="sm_87") == ([8192], 8192, True, False)
     assert room(target="sm_90") == ([0], 0, False, None)
     assert room(ram=8192) == ([], 8192, False, False)
-    assert room(host=machine((8192, 1000))) == ([1000], 64_000, False, False)
+    assert room(host=machine((8192, 600))) == ([600], 64_000, False, False)
 
 
 def test_plan_reads_a_remote_model_by_its_header_alone(cli, hub, tmp_path):
@@ -411,7 +428,7 @@ def test_plan_reads_a_remote_model_by_its_header_alone(cli, hub, tmp_path):
     plan = ["plan", "qwen", "--set", "model=hf://owner/big/m.gguf", "--ram", "32GiB", "--vram"]
     report = cli.json(*plan, "6G")
     assert report["fits"] is True
-    assert report["memory"]["gpu_mib"] == pytest.approx(5738, abs=50)
+    assert report["memory"]["gpu_mib"] == pytest.approx(5666, abs=50)
     assert report["memory"]["ram_mib"] == pytest.approx(21_042, abs=50)
     assert 14e6 < hub.sent < 20e6 and not list(cli.folder.glob("hf/hub/*/blobs/*"))
     hub.sent = 0

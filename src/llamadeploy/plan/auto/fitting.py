@@ -9,7 +9,7 @@ from llamadeploy.plan.auto.request import Request, Values
 from llamadeploy.plan.memory.arguments import Arguments, read_arguments
 from llamadeploy.plan.memory.assess import loaded_by
 from llamadeploy.plan.memory.capacity import Pool
-from llamadeploy.plan.memory.placement import first_good, placed, running_in
+from llamadeploy.plan.memory.placement import first_good, place_experts, placed, running_in
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,8 @@ class Fitting:
         return all(pool.leaves_margin for pool in self.pools(values, cpu_layers))
 
     def fewest_cpu_layers(self, values: Values) -> int:
-        return first_good(range(self.movable_layers + 1), lambda n: self.fits(values, n))
+        profile, models = loaded_by(self.request.applied(self.base | values), self.request.models)
+        return self.movable_layers and (place_experts(profile, models, self.request.capacity) or 0)
 
     def growing_from(
         self, start: Values, cpu_layers: int = 0, share: float = 1

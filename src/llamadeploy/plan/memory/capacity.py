@@ -9,6 +9,8 @@ from llamadeploy.plan.plan import Footprint
 UNCERTAINTY = 0.1  # this near to the capacity, on either side, an estimate decides nothing
 # Left free on a GPU that we fill, for the estimate's error and for what other programs take later.
 _MARGIN_MIB, _MARGIN_SHARE = 512, 0.05
+# Experts may fill it further, as each layer that they leave in RAM costs 3% of a request's time.
+_LEAST_MARGIN_MIB = 300
 
 # From best to worst. What is `over` is still tried; what is `refused` is not.
 Verdict = Literal["fits", "tight", "over", "refused"]
@@ -68,6 +70,10 @@ class Pool:
             return self.verdict == "fits"
         free = self.free_mib or 0
         return self.needed_mib + max(_MARGIN_MIB, _MARGIN_SHARE * free) <= free
+
+    @property
+    def leaves_least_margin(self) -> bool:
+        return self.leaves_margin or (self.on_gpu and (self.spare_mib or 0) >= _LEAST_MARGIN_MIB)
 
     @property
     def verdict(self) -> Verdict:

@@ -82,7 +82,7 @@ class LlamaContext:
         sizes: Counter[int] = Counter()
         for layer, place in self._placed:
             widest = max(layer.feed_forward, self._used(layer) * self.model.width, layer.query)
-            size = self.tokens * widest * 9 // 8 + self._rows(layer.recurrent_width) * 3 // 2
+            size = self.tokens * widest * 9 // 8
             if not (self._flash or layer.state):  # its scores, copied as f16
                 size = max(size, self._rows(self._cells(layer) * layer.heads) // 2)
             if (worker := self._worker(place)) != RAM:
@@ -142,7 +142,12 @@ class LlamaContext:
             # One matrix at a time would do, but it seldom fits the gap that another, or a copy of
             # the cache, has left.
             working = self._rows(used * (width + layer.expert) or widest)
-            yield self.layout.main, borrowed[0] + max(working, self._cache_copies, *borrowed[1:2])
+            size = borrowed[0] + max(working, self._cache_copies, *borrowed[1:2])
+            # In a large batch, the experts' output outgrows those gaps and needs room of its own.
+            # The copies of a quantized cache can then spoil one more gap.
+            if (output := self._rows(used * width)) > self._largest_borrowed:
+                size += output + borrowed[0] * bool(self._cache_copies)
+            yield self.layout.main, size
 
     def _attention(self, layer: Layer, place: int) -> tuple[int, int]:
         """What it works in, and its copies of the KV cache."""
@@ -168,6 +173,10 @@ class LlamaContext:
     @cached_property
     def _cache_copies(self) -> int:
         return max(self._attention(layer, place)[1] for layer, place in self._placed)
+
+    @cached_property
+    def _largest_borrowed(self) -> int:
+        return max(size for layer, place in self._placed for size in self._in_ram(layer, place))
 
     def _in_ram(self, layer: Layer, place: int) -> list[int]:
         """The sizes of the weights that a GPU must borrow, largest first."""

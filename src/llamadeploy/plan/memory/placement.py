@@ -21,7 +21,8 @@ def place_experts(profile: Profile, models: ModelSet, capacity: Capacity) -> int
 
     def fits(cpu_layers: int) -> bool:
         arguments = read_arguments(placed(profile, cpu_layers, models, capacity))
-        return all(pool.leaves_margin for pool in running_in(models, arguments, capacity))
+        pools = running_in(models, arguments, capacity)
+        return all(p.leaves_least_margin if profile.auto else p.leaves_margin for p in pools)
 
     if capacity.shared:  # the CPU's memory is the same, so moving experts there frees nothing
         count, enough = 0, fits(0)
