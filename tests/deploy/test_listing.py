@@ -141,6 +141,7 @@ def test_with_no_name_and_no_default_the_others_are_named(several):
         ("diagnose", True),
         ("watchdog run --name rga", True),
         ("status --name idle", False),
+        ("key --name rag list", False),
         ("status --name Not.Valid", False),
         ("up qwen", False),
         ("router qwen gemma4", False),
@@ -159,6 +160,10 @@ def test_only_a_command_that_needs_a_deployment_warns(several, monkeypatch, caps
         commands += getattr(command, "commands", {}).values()
     commands[0](line.split(), prog_name="llamadeploy", standalone_mode=False)
     assert capsys.readouterr().err.count("There is no deployment") == warned
+
+
+def test_a_name_before_a_subcommand_counts(several):
+    assert "`idle` is not running" in several.fails("slots", "--name", "idle", "list")["message"]
 
 
 def test_mistyped_profiles_and_models_get_the_near_one(several):

@@ -16,7 +16,8 @@ _ALL_BY_DEFAULT = ("watchdog run",)
 def attach(context: Any, _: object, name: str | None) -> str | None:
     """The callback of --name, whether or not that is given."""
     context.command.callback = _with_hint(context)(context.command.callback)
-    return name
+    # It may stand before a subcommand: `key --name rag rotate` must leave `default` alone.
+    return context.parent.params.get("name") if name is None and context.parent else name
 
 
 def warn(name: str | None) -> str | None:
