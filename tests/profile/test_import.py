@@ -344,7 +344,22 @@ def test_a_docker_run_line(tmp_path, monkeypatch):
             "docker run -v /w:/x i -m /x/m --control-vector-scaled /x/a:1,/x/b:-1",
             {"extra_args": ["--control-vector-scaled", "/w/a:1,/w/b:-1"]},
         ),
-        ("-m /m --spec-type ngram-mod --draft 8", {"draft": {"type": "ngram"}}),
+        (
+            "-m /m --spec-type ngram-mod --draft 8 --spec-ngram-size-n 9",
+            {"extra_args": ["--spec-ngram-mod-n-max", "8", "--spec-ngram-mod-n-match", "9"]},
+        ),
+        (
+            "-m /m --spec-type ngram-mod --spec-draft-n-max 8",
+            {"draft": {"type": "ngram", "n_max": 8}},
+        ),
+        ("-m /m -md /mtp-d.gguf", {"draft": {"type": "mtp", "model": "/mtp-d.gguf"}}),
+        ("-m /m -hfd o/r -md d.gguf", {"draft": {"type": "simple", "model": "hf://o/r/d.gguf"}}),
+        ("-mu https://hf.co/o/r/resolve/main/a.gguf -m /a", {"model": "hf://o/r@main/a.gguf"}),
+        ("-m /m -c 640 --repeat-last-n -1", {"sampling": {"repeat_last_n": 640}}),
+        (
+            """-m /m --chat-template-kwargs '{"a":1}' --chat-template-kwargs '{"b":2}'""",
+            {"chat_template_kwargs": {"a": 1, "b": 2}},
+        ),
         ("-m /m --spec-type ngram-cache", {"extra_args": ["--spec-type", "ngram-cache"]}),
         (
             "-m /m --spec-type ngram-mod,draft-mtp",
@@ -394,6 +409,36 @@ def test_other_commands(text, expected):
 def test_a_bad_command_is_refused(text, telltale):
     with pytest.raises(InvalidInput, match=re.escape(telltale)):
         pasted(text)
+
+
+def test_an_empty_value_sets_nothing():
+    values = pasted("-m /m --mmproj '' -md '' --chat-template-file '' -a ''").values
+    assert values == {"model": "/m", "port": 8080, "auto": False}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"LLAMA_API_KEYS={SECRET} LLAMA_AUTH={SECRET} LLAMA_TOKEN_2={SECRET} llama-server",
+        f"LLAMA_UPSTREAM=https://me:{SECRET}@example.org llama-server",
+        f"""llama-server --ui-config '{{"apiKey": "{SECRET}"}}' --api-keys {SECRET}""",
+        f"llama-server -mu 'https://me:{SECRET}@example.org/a.gguf?token={SECRET}'",
+        f"docker run -e 'LLAMA_ARG_API_KEY: {SECRET}' image",
+    ],
+)
+def test_no_secret_reaches_the_output(text):
+    try:
+        shown = pasted(f"{text} -m /m").as_yaml()
+    except InvalidInput as refusal:
+        shown = refusal.message
+    assert "--command" in shown and SECRET not in shown
+
+
+def test_llama_cpps_own_file_of_defaults_is_warned_of(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / ".config/llama.cpp").mkdir(parents=True)
+    (tmp_path / ".config/llama.cpp/config.ini").touch()
+    assert "config.ini: Recent builds" in pasted("llama-server -m /m").warnings[0]
 
 
 def test_the_spellings_agree_with_real_builds():

@@ -18,6 +18,9 @@ from rig.ggufs import projector, tiny
 from llamadeploy.deploy.local.prepare.dry_run import export
 from llamadeploy.errors import InvalidInput
 from llamadeploy.host.facts import Host
+from llamadeploy.ops.remote.agent.wire import PLACEHOLDER
+from llamadeploy.ops.remote.profiles import pack
+from llamadeploy.ops.remote.uploads import Uploads
 from llamadeploy.plan import dialect, render
 from llamadeploy.profile.imports import formats, mounts, running, spellings, written
 from llamadeploy.profile.imports.setup import Setup
@@ -37,7 +40,7 @@ def read(tmp_path):
 
     def read(text, name="input", **beside):
         for file, content in {name: text, **beside}.items():
-            (tmp_path / file).parent.mkdir(exist_ok=True)
+            (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / file).write_text(content)
         return formats.read(tmp_path / name)
 
@@ -158,6 +161,76 @@ ExecStart=/bin/false
     assert len(setup.warnings) == 2 and "CPUAffinity" in said(setup) and "/absent" in said(setup)
 
 
+def test_an_instance_is_read_from_its_template_and_variables_as_systemd_has_them(read, tmp_path):
+    files = {
+        "big.env": '; all of it\nMORE="-c 640 \\\n  -ngl 3"\nLLAMA_ARG_BATCH=many',
+        "llama@.service": f"[Service]\nEnvironmentFile={tmp_path}/%i.env\n"
+        "ExecStart=/bin/llama-server -m %S/%i.gguf $MORE\n[Install]\nWantedBy=multi-user.target",
+    }
+    with pytest.raises(InvalidInput, match="%i is not known"):
+        read(files.pop("llama@.service"), "llama@.service", **files)
+    with pytest.raises(InvalidInput, match=r"big\.env:4: LLAMA_ARG_BATCH"):
+        formats.read(tmp_path / "llama@big.service")
+    (tmp_path / "llama@.service.d").mkdir()
+    (tmp_path / "llama@.service.d/a.conf").write_text("[Service]\nUnsetEnvironment=LLAMA_ARG_BATCH")
+    wanted = {"model": "/var/lib/big.gguf", "context": 640, "gpu_layers": 3}
+    assert wanted.items() <= formats.read(tmp_path / "llama@big.service").only().values.items()
+
+
+def test_a_service_is_made_of_what_it_extends_its_own_keys_and_its_override(read, tmp_path):
+    setup = read(
+        """
+services:
+  a:
+    extends: {file: common/base.yaml, service: base}
+    env_file: more.env
+    environment: {LLAMA_ARG_THREADS: 2}
+    command: -m /x/a -c 1
+    network_mode: host
+""",
+        "docker-compose.yaml",
+        **{
+            "common/base.yaml": f"services:\n base:\n  image: {STOCK}\n  volumes: [./w:/x]\n"
+            "  environment: [LLAMA_ARG_THREADS=1, LLAMA_ARG_UBATCH=32]",
+            "compose.override.yml": "services:\n a:\n  command: -m /x/b -a ${A:-${B:-${C:-c}}}",
+            ".env": "SIZE=96\nALONE",
+            "more.env": "LLAMA_ARG_BATCH=${SIZE:-1}",
+        },
+    )
+    assert setup.only().values == {
+        **{"model": f"{tmp_path}/common/w/b", "alias": "c", "auto": False},
+        **{"threads": 2, "ubatch": 32, "batch": 96, "port": 8080, "bind": "0.0.0.0"},
+    }
+
+
+def test_a_services_neighbours_are_not_taken_for_the_server(read):
+    setup = read(
+        f"""
+services:
+  llm: {{image: "{STOCK}", env_file: .env}}
+  llama-page: {{image: mine/llama-page, env_file: [.env, absent], volumes: ["$NOT_SET:/x"]}}
+  api: {{image: mine/api, entrypoint: /app/server, depends_on: [llm]}}
+  fetch: {{image: curl, entrypoint: [sh, -c, "curl -H ${{NOT_SET}} -o /w/a.gguf link"]}}
+  files: {{image: python, command: -m http.server}}
+""",
+        **{".env": "LLAMA_ARG_MODEL=/w/a.gguf"},
+    )
+    assert [each.name for each in setup.deployments] == ["llm"] and not setup.remarks.warnings
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "FROM C:\\w\\a.gguf",
+        "llama-server.exe -m C:\\w\\a.gguf",
+        "models:\n a:\n  cmd: C:\\bin\\llama-server.exe -m C:\\w\\a.gguf",
+        f"services:\n a:\n  image: {STOCK}\n  volumes: ['C:\\w:/x:ro']\n  command: -m /x/a.gguf",
+    ],
+)
+def test_a_windows_path_is_read_as_wsl_has_it(read, text):
+    assert read(text).only().values["model"] == "/mnt/c/w/a.gguf"
+
+
 def test_a_router_in_a_container_with_a_preset_and_a_folder(read, tmp_path):
     (tmp_path / "w/seeing").mkdir(parents=True)
     for name in ("plain.gguf", "seeing/s.gguf", "seeing/mmproj-s.gguf", "notes.txt"):
@@ -185,6 +258,7 @@ load-on-startup = true
         f"{start} --models-dir /x/w --models-preset /x/p --sleep-idle-seconds 60", p=preset
     )
     (router,) = setup.deployments
+    assert next(iter(router.models)) == "o/r:Q8_0"  # which a router loads at its start
     assert router.shared == {"port": 81, "bind": "127.0.0.1", "sleep_idle": 60, "models_max": 2}
     common = {"auto": False, "threads": 2, "load_mode": "none", "override_tensors": ["a=CPU"]}
     common["extra_args"] = ["--kv-unified"]
@@ -252,10 +326,10 @@ models:
         (f"services:\n a:\n  image: {STOCK}\n  command: -m /a -c $NOT_SET", 4, "$NOT_SET is not"),
         (f"services:\n a:\n  image: {STOCK}\n  env_file: absent", 4, "absent does not exist"),
         (f"services:\n a:\n  image: {STOCK}\n  command: {{m: a}}", 4, "should be text"),
-        ("services:\n a:\n  extends: b", 3, "another service"),
+        ("services:\n a:\n  extends: b", 3, "no service that it can extend"),
         ("services:\n a:\n  image: vllm/x\n  command: --model a.gguf", 1, "no service runs"),
         ("services: [a]", 1, "should be keys and values"),
-        ("[Service]\nExecStart=/opt/start.sh", 2, "start.sh`, not llama-server"),
+        ("[Service]\nExecStart=/opt/start.sh", 2, "start.sh`, which is not on this machine"),
         ("[Service]\nExecStart=llama-server -m /a\n  -c 1", 3, "systemd ignores this line"),
         ("[Service]\nExecStart=llama-server -m /%i.gguf", 2, "%i is not known"),
         ("[Service]\nExecStart=llama-server -m '/a", 2, "not closed"),
@@ -263,10 +337,11 @@ models:
         ("[a]\nmodel = /a\njinja", 3, "neither"),
         ("[a]\nmodel = /a\nswa-full = perhaps", 3, "on or off"),
         ("macros: {a: '${a}'}\nmodels:\n m:\n  cmd: ${a}", 4, "holds itself"),
-        ("models:\n m:\n  cmd: llama-server -m ${HOME}/a", 3, "no macro"),
-        ("FROM debian\nRUN make", 2, "not an instruction"),
+        ("models:\n m:\n  cmd: llama-server -m ${NOT_SET}/a", 3, "no macro"),
+        ("FROM debian\nCMD make", 2, "does not name llama-server"),
+        ("[Service]\nExecStart=env -C /w llama-server -m a", 2, "changes the server's folder"),
+        ("[Service]\nUser=no-one\nExecStart=sh -c 'llama-server -m ~/a'", "3:1", "$HOME is not"),
         ('FROM /a\nSYSTEM """open\nPARAMETER num_ctx 1', 2, "not an instruction"),
-        ("FROM C:\\w\\a.gguf", 1, "Windows path"),
         ("LLAMA_ARG_CTX_SIZE=1\nMODEL=o/r:Q8_0", 2, "but not MODEL"),
     ],
 )
@@ -311,6 +386,29 @@ def test_a_modelfile_builds_on_what_ollama_holds(read, tmp_path, monkeypatch):
     for spec in ("ollama://Base:latest", str(files["model"])):
         assert load(spec).profile.sources() == {"model": files["model"]}
     assert projectors.find_offline(files["model"], SILENT) == files["projector"]
+
+
+def test_a_box_is_sent_what_ollama_holds_here_and_else_asked_for_its_own(tmp_path, monkeypatch):
+    monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path / "here"))
+    hold(tmp_path / "here", "mine/1.5b", model=tiny(), projector=projector())
+    theirs = hold(tmp_path / "there", "theirs/latest", model=tiny())["model"]
+    (tmp_path / "a.yaml").write_text("model: ollama://mine:1.5b\ndraft: {model: ollama://theirs}")
+    uploads = Uploads()
+    specs = ["ollama://mine:1.5b", "ollama://theirs", str(tmp_path / "a.yaml")]
+    specs, _ = pack(specs, [], [], uploads)
+    _, overrides = pack([], ["model=ollama://mine:1.5b"], [], uploads)
+    box = tmp_path / "box"
+    for (key, name), source in uploads.sources.items():
+        (box / key).mkdir(parents=True)
+        (box / key / name).write_bytes(source if isinstance(source, bytes) else source.read_bytes())
+    monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path / "there"))
+    mine, its_own, both = (load(spec.replace(PLACEHOLDER, f"{box}/")) for spec in specs)
+    assert (mine.name, its_own.name) == ("mine:1.5b", "theirs")
+    assert its_own.profile.model == both.profile.draft.model == str(theirs)
+    assert overrides[0].replace(PLACEHOLDER, f"{box}/") == f"model={mine.profile.model}"
+    for sent in (mine, both):
+        files = sent.profile.local_sources()
+        assert files["model"].is_relative_to(box) and files["mmproj"].read_bytes() == projector()
 
 
 def test_a_gguf_is_known_by_its_first_bytes(tmp_path, monkeypatch):

@@ -34,6 +34,7 @@ def script(tmp_path, monkeypatch):
         ("A=1 B=$A; A+=2; export N=$A$B", "$A $B $N"),
         ("A=1; A=2 true", "$A"),
         (': "${A:=4 5}"', "$A"),
+        ("A=~/a; B='~'/b", '"$A" $B ~ ~/c d~'),
         ("A=1; unset A", "${A:-2}"),
         ("A=1\ncat <<-'END' >/dev/null\n\tA=2 it's\n\tEND", "$A"),
         ("A=a#b # A=c", r"$A 'x*' a\ b blk.*=CPU \$A"),

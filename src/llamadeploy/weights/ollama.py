@@ -22,6 +22,10 @@ _OWN_HOST = "registry.ollama.ai"
 _SERVICES_STORES = ("/usr/share/ollama/.ollama/models", "/var/lib/ollama/models")
 
 
+class NotHeld(ValueError):
+    """Ollama has no such model on this machine. Another machine may have it."""
+
+
 class _Layer(BaseModel):
     kind: str = Field(alias="mediaType")
     digest: str = Field(pattern=r"^sha256[:-][0-9a-f]{64}$")
@@ -45,9 +49,12 @@ class Held:
         ]
 
     def parameters(self) -> dict[str, Any]:
-        return {
-            k: v for file in self.files("params") for k, v in json.loads(file.read_text()).items()
-        }
+        try:
+            return {
+                k: v for f in self.files("params") for k, v in json.loads(f.read_text()).items()
+            }
+        except (OSError, AttributeError) as error:
+            raise ValueError("Ollama's record of its parameters can't be read") from error
 
 
 def find(source: str) -> Held:
@@ -66,7 +73,7 @@ def find(source: str) -> Held:
         for path in _manifests(store):
             if str(path.relative_to(store / "manifests")).lower() == wanted:
                 return _held(store.resolve(), path)
-    raise ValueError(
+    raise NotHeld(
         f"Ollama holds no such model where you may read: {', '.join(map(str, stores))}. "
         f"Run `ollama pull {name[0]}`, or set OLLAMA_MODELS"
     )

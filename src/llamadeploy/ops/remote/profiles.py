@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from pydantic import ValidationError
 
 from llamadeploy.deploy import model_choice
+from llamadeploy.errors import InvalidInput
 from llamadeploy.ops.remote.uploads import Uploads
 from llamadeploy.profile import catalog, file_keys, loader
 from llamadeploy.profile.audit import files_within
@@ -16,6 +18,7 @@ from llamadeploy.profile.imports.imported import Imported
 from llamadeploy.profile.loader import Loaded
 from llamadeploy.support import yamlfile
 from llamadeploy.support.userfile import Unquoted
+from llamadeploy.weights import ollama
 
 _CAUSE = "invalid-profile"
 
@@ -37,21 +40,36 @@ def _pack_spec(
     if not (is_path or loader.is_model(spec) or spec in catalog.files_by_name(user_dirs)):
         return spec  # the host may know the name
     # Here, so that an error names the user's own file, and comes before any host is touched.
-    loaded = loader.load(spec, overrides, user_dirs)
+    loaded = _load(spec, overrides, user_dirs)
     packed = _pack_layers(spec, loaded, user_dirs, uploads)
     if "model" not in loaded.profile.local_sources():
         return packed
     # The model's copy has a folder to itself, so the host could not find what is beside it here.
     projector = model_choice.settle_offline(loaded, uploads.reporter).profile.mmproj
-    if not projector or loaded.profile.mmproj:
+    found = projector if not loaded.profile.mmproj else None
+    if not (found or spec.startswith(ollama.SCHEME)):  # whose file would give it another name
         return packed
     values = {"extends" if loaded.path else "model": _from_a_copy(packed, uploads)}
-    values["mmproj"] = uploads.beside(uploads.add_weights(Path(projector), "mmproj"))
+    if found:
+        values["mmproj"] = uploads.beside(uploads.add_weights(Path(found), "mmproj"))
     return uploads.add_text(f"{loaded.name}.yaml", _dump(values))
 
 
+def _load(spec: str, overrides: Sequence[str], user_dirs: Sequence[Path]) -> Loaded:
+    """The profile, with a stand-in for each model that only the host's Ollama may hold."""
+    try:
+        return loader.load(spec, overrides, user_dirs)
+    except InvalidInput as error:
+        faults = error.__cause__.errors() if isinstance(error.__cause__, ValidationError) else []
+        absent = [f for f in faults if isinstance(f.get("ctx", {}).get("error"), ollama.NotHeld)]
+        if not absent:
+            raise
+    stand_ins = [f"{'.'.join(map(str, fault['loc']))}=hf://on/host" for fault in absent]
+    return loader.load(spec, [*overrides, *stand_ins], user_dirs)
+
+
 def _from_a_copy(spec: str, uploads: Uploads) -> str:
-    return uploads.beside(spec) if "/" in spec else spec
+    return uploads.beside(spec) if "/" in spec and "://" not in spec else spec
 
 
 def _pack_layers(spec: str, loaded: Loaded, user_dirs: Sequence[Path], uploads: Uploads) -> str:
@@ -100,6 +118,8 @@ def _pack_files(
     """Upload the files in use, but not overridden ones, and name their copies instead."""
 
     def sent(file: NamedFile) -> str:
+        if file.text.startswith(ollama.SCHEME) and file.label in file_keys.WEIGHTS:
+            file = replace(file, text=uploads.from_ollama(file.text))
         file, as_given = replace(file, text=file.anchored(base)), file.text
         wanted = file.is_local and (used is None or file.path in used)
         if not (wanted and uploads.is_here(as_given, base)):

@@ -13,6 +13,7 @@ from llamadeploy.ops.remote.agent.wire import CHUNK, PLACEHOLDER, Upload, Upload
 from llamadeploy.report import SILENT, Reporter
 from llamadeploy.support import files, paths
 from llamadeploy.support.files import short_hash
+from llamadeploy.weights import ollama
 from llamadeploy.weights.check import check_file, require_file
 from llamadeploy.weights.fetch import sha256_of
 from llamadeploy.weights.source import shard_names
@@ -41,6 +42,14 @@ class Uploads:
             raise InvalidInput("invalid-usage", f"{base / text} does not exist.", fix)
         self.reporter.step(f"{text} is not on this machine, so it is taken to be on the box")
         return False
+
+    def from_ollama(self, source: str) -> str:
+        """The file that Ollama holds here. If it holds none, the name is left to the host."""
+        try:
+            return str(ollama.model_file(source))
+        except ValueError:
+            self.reporter.step(f"{source} is not on this machine, so it is taken to be on the box")
+            return source
 
     def add_weights(self, path: Path, role: str) -> str:
         shards = [path.with_name(name) for name in shard_names(path.name)]

@@ -1,10 +1,10 @@
 """The options of `docker run`, in which other ways to describe a container are put too."""
 
-import os
 import posixpath
 import re
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from llamadeploy.profile.imports import envfile, mounts
 from llamadeploy.profile.imports.container import Container
@@ -26,7 +26,8 @@ _MANAGED = re.compile(
 
 def read(words: Sequence[Given], launch: Launch) -> list[Given]:
     """Read the words after `run` into the launch, and return those after the image."""
-    left, outside = deque(words), launch.variables
+    left, exported = deque(words), launch.variables
+    outside = {name: Given(text, name) for name, text in launch.outside.items()} | exported
     container, managed = begin(launch), []
     for flag, given in _options(left):
         if _MANAGED.fullmatch(flag):
@@ -37,7 +38,7 @@ def read(words: Sequence[Given], launch: Launch) -> list[Given]:
     if managed:
         flags = ", ".join(dict.fromkeys(managed))
         launch.out.note(whole, f"Left out, as llamadeploy sets up its own container: {flags}")
-    for name, given in outside.items():
+    for name, given in exported.items():
         if name.startswith("LLAMA_ARG_") and name not in launch.variables:
             launch.out.warn(given.named(name), "Left out: no -e gives it to the container.")
     if not left:
@@ -50,7 +51,8 @@ def read(words: Sequence[Given], launch: Launch) -> list[Given]:
 
 def begin(launch: Launch) -> Container:
     """From here on, the launch's variables and paths are those inside a container."""
-    launch.container, launch.variables = Container(), {}
+    launch.container, launch.variables, launch.outside = Container(), {}, {}
+    launch.mounts.folders, launch.mounts.copied = {}, []
     launch.mounts.workdir = "/app"  # that of upstream's images
     return launch.container
 
@@ -60,8 +62,7 @@ def option(flag: str, bare: Given, launch: Launch, outside: Mapping[str, Given])
     given, out, container = bare.named(flag), launch.out, launch.container
     assert container
     if flag == "--volume":
-        source, _, rest = given.value.partition(":")
-        mount(given.but(source if rest else ""), rest.partition(":")[0], launch)
+        mount(*split_volume(given), launch)
     elif flag == "--mount":
         parts = dict(part.strip('"').partition("=")[::2] for part in given.value.split(","))
         inside = parts.get("target") or parts.get("destination") or parts.get("dst") or ""
@@ -72,19 +73,19 @@ def option(flag: str, bare: Given, launch: Launch, outside: Mapping[str, Given])
         name, equals, value = bare.text.partition("=")
         if equals:
             launch.variables[name] = bare.but(value)
-        elif bare.value in outside or name in os.environ:
-            launch.variables[name] = outside.get(name) or bare.but(os.environ[name])
-        elif name.startswith("LLAMA_ARG_"):
-            out.warn(bare.named(name), "Left out, as it is handed on but not set here.")
+        elif bare.value in outside:
+            launch.variables[name] = replace(outside[name], place=bare.place)
+        elif found := re.match(r"LLAMA_ARG_\w*", name):
+            out.warn(bare.named(found[0]), "Left out, as it is handed on but not set here.")
     elif flag == "--env-file":  # --env wins, wherever it stands
-        assigned = dict(envfile.read(launch.mounts.here(given)).assignments)
+        assigned = dict(envfile.read(launch.mounts.here(given), expands=False).assignments)
         launch.variables = assigned | launch.variables
     elif flag == "--workdir":
         launch.mounts.workdir = given.value
     elif flag == "--entrypoint":
         container.entry_point = [bare] if bare.text else []
-    elif flag == "--gpus":
-        read_gpus(given, out)
+    elif flag == "--gpus" or (flag == "--device" and given.text.startswith("nvidia.com/gpu=")):
+        read_gpus(given.but(given.text.removeprefix("nvidia.com/gpu=")), out)
     elif flag in ("--network", "--net") and given.value == "host":
         container.host_network = True
         out.note(given, "No profile holds this. If it is still needed, give it to `up`.")
@@ -92,12 +93,19 @@ def option(flag: str, bare: Given, launch: Launch, outside: Mapping[str, Given])
         out.warn(given, "Left out, as this option of Docker's has no meaning here.")
 
 
+def split_volume(given: Given) -> tuple[Given, str]:
+    """The source and the target of `SOURCE:TARGET:OPTIONS`. One with no colon has no source."""
+    drive = 2 * bool(mounts.DRIVE.match(given.value))
+    source, _, rest = given.text[drive:].partition(":")
+    return given.but(given.text[:drive] + source if rest else ""), rest.partition(":")[0]
+
+
 def mount(source: Given, inside: str, launch: Launch) -> None:
     """Mount a path of this machine's, or a volume."""
     if not (source.value and inside):
         launch.out.note(source, "Left out, as it mounts nothing of this machine's.")
         return
-    is_path = "/" in source.text or source.text.startswith((".", "~"))
+    is_path = re.search(r"[/\\]|^[.~]", source.text)
     here = launch.mounts.here(source) if is_path else mounts.volume(source.text)
     launch.mounts.folders[posixpath.normpath(inside)] = here
 

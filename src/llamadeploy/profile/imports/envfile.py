@@ -17,8 +17,11 @@ from llamadeploy.support import userfile
 class EnvFile:
     assignments: list[tuple[str, Given]] = field(default_factory=list)
     referred_to: set[str] = field(default_factory=set)  # by the values of later lines
+    first: variables.Lookup | None = None  # what wins over its own lines, as for Compose
 
     def lookup(self, name: str) -> str | None:
+        if self.first and (value := self.first(name)) is not None:
+            return value
         for key, given in reversed(self.assignments):
             if key == name:
                 self.referred_to.add(name)
@@ -37,10 +40,26 @@ class EnvFile:
         return given.but(text)
 
 
-def read(path: Path, *, expands: bool = True) -> EnvFile:
+def read(path: Path, *, expands: bool = True, first: variables.Lookup | None = None) -> EnvFile:
     """Read a .env file. No error quotes its line, which may hold a secret."""
-    found = EnvFile()
-    for binding in parse_stream(io.StringIO(userfile.read_text(path, CAUSE))):
+    text = userfile.read_text(path, CAUSE)
+    if first:  # Compose also takes `KEY: value`, and a name alone
+        text = re.sub(r"(?m)^(\w+):[ \t]", r"\1=", re.sub(r"(?m)^\w+[ \t\r]*$", "", text))
+    return _parse(text, path, EnvFile(first=first), expands=expands)
+
+
+def read_for_systemd(path: Path) -> EnvFile:
+    """There `;` starts a comment too, a backslash joins lines, and nothing is expanded."""
+
+    def joined(lines: re.Match[str]) -> str:  # and the lines below keep their numbers
+        return re.sub(r"\\\r?\n", "", lines[0]) + "\n" * lines[0].count("\n")
+
+    text = re.sub(r"(?m)^[ \t]*[#;].*", "", userfile.read_text(path, CAUSE))
+    return _parse(re.sub(r"(?m)^(.*\\\r?\n)+.*", joined, text), path, EnvFile(), expands=False)
+
+
+def _parse(text: str, path: Path, found: EnvFile, *, expands: bool) -> EnvFile:
+    for binding in parse_stream(io.StringIO(text)):
         source = binding.original.string
         # The parser counts from the blank lines before it.
         blank = source[: len(source) - len(source.lstrip())]

@@ -10,11 +10,13 @@ from llamadeploy.profile import catalog
 from llamadeploy.profile.imports import (
     command,
     compose,
+    dockerfile,
     envfile,
     llama_swap,
     modelfile,
     noxgle_env,
     preset,
+    programs,
     systemd_unit,
 )
 from llamadeploy.profile.imports.imported import CAUSE, Given, Imported
@@ -28,13 +30,16 @@ def read(path: Path) -> Setup:
     if is_gguf(path):
         fix = f"It needs no import: run `llamadeploy up {path}`."
         raise Given("", str(path)).refuse("this is a model", fix)
-    text = userfile.read_text(path, CAUSE)
+    text = userfile.read_text(systemd_unit.file_of(path), CAUSE)
     lines = [line.strip() for line in text.splitlines()]
     first = next((line for line in lines if line and line[0] not in "#;"), "")
     if text.startswith("#!"):
         return command.read(text, file=path)
     if first.startswith("[") and {"[Service]", "[Container]"} & set(lines):
         return systemd_unit.read(path)
+    statements = re.sub(r'(?s)""".*?"""', "", text)
+    if re.match(r"(FROM|ARG)\s", first) and dockerfile.TELLTALE.search(statements):
+        return _of_dockerfile(path)
     if (word := re.match(r"(\w+)\s+[^=\s]", first)) and word[1].upper() in modelfile.INSTRUCTIONS:
         return modelfile.read(path)
     if re.search(r"""(?m)^(services|\{? *"services"):""", text):
@@ -60,6 +65,12 @@ def _only_assigns(text: str) -> bool:
     lines = [each for each in parse_stream(io.StringIO(text)) if each.key or each.error]
     runs = re.search(r"(?m)^\w+=\S* +(\S+ +)*(\S*llama-server|docker run) ", text)
     return bool(lines) and not runs and all(each.value is not None for each in lines)
+
+
+def _of_dockerfile(path: Path) -> Setup:
+    launch, stage = Launch.at(str(path), path.parent), dockerfile.read(path, path.parent, {})
+    stage.begin(launch)
+    return command.setup(programs.in_container(stage.command, launch), path.parent.name)
 
 
 def _of_preset(path: Path) -> Setup:

@@ -33,9 +33,17 @@ class Invocation:
     settings: dict[str, Given] = field(default_factory=dict)  # by the names in `spellings`
     extra_args: list[Given] = field(default_factory=list)
     adapters: list[tuple[Given, str | None]] = field(default_factory=list)  # paths and scales
+    template_kwargs: list[Given] = field(default_factory=list)
 
     def set(self, setting: str, given: Given) -> None:
         earlier = self.settings.get(setting)
+        if not (given.text or given.problem):
+            self.out.note(given, "Empty, so it sets nothing.")
+            self.settings.pop(setting, None)
+            return
+        if setting == "chat_template_kwargs":  # whose keys add up
+            self.template_kwargs.append(given)
+            return
         if earlier and setting in _ADD_UP:
             given = given.but(f"{earlier.value},{given.value}")
         elif earlier and earlier.text != given.text:
@@ -61,14 +69,14 @@ class Invocation:
         given = given.named(name)
         short = name.removeprefix("LLAMA_ARG_") if name.startswith("LLAMA_ARG_") else ""
         if setting := _VARIABLES.get(name) or spellings.TAKES_VALUE.get(short):
-            if given.text or given.problem:
-                self.set(setting, given)
-            else:
-                self.out.note(given, "Empty, so it sets nothing.")
+            self.set(setting, given)
         elif short in spellings.SWITCHES:
             setting, state = spellings.SWITCHES[short]
-            self.set(setting, given.but("on" if given.require_truth() == state else "off"))
-        elif spellings.is_secret(name):
+            on = bool(given.value) and given.require_truth()
+            if short.startswith("NO_") and not (state or on):
+                self.out.warn(given, "Read as off, though recent builds take any value to mean on.")
+            self.set(setting, given.but("on" if on == state else "off"))
+        elif spellings.is_secret(name, given.text):
             self.out.warn(given, "Left out, as it may be a secret.")
         elif name in ("CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES"):
             read_gpus(given, self.out)
@@ -112,7 +120,7 @@ class Invocation:
             raise flag.refuse("it takes one value", "Put a path that holds spaces in quotes.")
 
     def _pass_on(self, flag: Given, values: list[Given]) -> None:
-        if spellings.is_secret(flag.text) and values:
+        if values and spellings.is_secret(flag.text, *(each.text for each in values)):
             self.out.warn(flag, "Left out, as it may be a secret.")
             return
         if (

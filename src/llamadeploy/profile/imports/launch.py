@@ -1,5 +1,6 @@
 """One start of llama-server, however it was written down, and the deployment that it comes to."""
 
+import os
 import re
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
@@ -13,8 +14,10 @@ from llamadeploy.profile.imports.invocation import Invocation
 from llamadeploy.profile.imports.mounts import Mounts
 from llamadeploy.profile.imports.setup import Deployment
 from llamadeploy.profile.imports.translate import translate
+from llamadeploy.support import paths
 
 _NEWER_PORT = "9931"  # the default of recent builds, except in upstream's images
+_CONFIG_FILES = ("/etc/llama.cpp/config.ini", "~/.config/llama.cpp/config.ini")
 
 
 @dataclass
@@ -25,6 +28,10 @@ class Launch:
     used: set[str] = field(default_factory=set)  # the variables that other values refer to
     flags: list[Given] = field(default_factory=list)
     container: Container | None = None
+    # The variables around it, which its own values may refer to but which are not imported.
+    outside: dict[str, str] = field(default_factory=lambda: dict(os.environ))
+    swaps: bool = False  # the program is llama-swap, and the flags are its
+    depth: int = 0  # of the scripts that were followed
 
     @classmethod
     def at(cls, place: str, folder: Path) -> "Launch":
@@ -38,7 +45,7 @@ class Launch:
         models = {}
         for model in preset.models(invocation, self.out):
             each = self._listening(self._invocation(model.variables, model.flags(self.flags)))
-            each.settings["alias"] = model.aliases(each.settings.get("alias"))
+            each.settings["alias"] = model.aliases()
             for setting in preset.ROUTER_SETTINGS:
                 each.settings.pop(setting, None)
             models[model.name.text] = translate(each)
@@ -60,6 +67,10 @@ class Launch:
         invocation = Invocation(deepcopy(self.out), self.mounts)
         if self.container:
             self.container.read_image(invocation)
+        else:
+            for file in filter(os.path.exists, map(paths.expand, _CONFIG_FILES)):
+                text = "Recent builds take defaults from this file, which is not read."
+                invocation.out.warn(Given("", str(file)), text)
         invocation.read_variables({**self.variables, **(variables or {})}, self.used)
         invocation.read_flags([*flags, *self.flags])
         return invocation

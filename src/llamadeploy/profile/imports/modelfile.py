@@ -1,5 +1,6 @@
 """An Ollama Modelfile."""
 
+import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -78,7 +79,7 @@ def _statements(path: Path) -> Iterator[tuple[str, str, Given]]:
         here, found = Given("", f"{path}:{line}"), _STATEMENT.match(text, at)
         instruction = (found["role"] or found["name"]).upper() if found else ""
         if not found or instruction not in INSTRUCTIONS:
-            fix = "Close any quote. For a Dockerfile, import what starts its container instead."
+            fix = "Close any quote, and start a comment with #."
             raise here.refuse("not an instruction of a Modelfile", fix)
         yield (
             instruction,
@@ -91,8 +92,8 @@ def _statements(path: Path) -> Iterator[tuple[str, str, Given]]:
 def _source(given: Given, folder: Path) -> Given:
     """A path as it is, and anything else as the name of a model that Ollama holds."""
     text = given.value
-    is_path = text.startswith(("/", ".", "~")) or text.lower().endswith((".gguf", ".bin"))
-    if is_path or (folder / paths.expand(text)).exists():
+    is_path = re.match(r"[/.~]|[A-Za-z]:[\\/]", text) or text.lower().endswith((".gguf", ".bin"))
+    if is_path or os.path.exists(folder / paths.expand(text)):  # noqa: PTH110
         return given
     if not ollama.NAME.fullmatch(text):
         raise given.refuse(f"{text!r:.80} is neither a file nor a model's name", "Correct it.")
@@ -103,10 +104,13 @@ def _inherit(model: Given, launch: Launch, *, has_projector: bool) -> dict[str, 
     """The parameters of the model that it builds on. Its other files go into the launch."""
     with suppress(ValueError):
         held = ollama.find(model.text)
+        inherited = {name: model.but(str(value)) for name, value in held.parameters().items()}
+        for kind in filter(held.files, ("system", "messages")):
+            launch.out.warn(model, f"Its own `{kind}` is left out. Clients must send that.")
         files = [("--lora", file) for file in held.files("adapter")]
         files += [("--mmproj", file) for file in held.files("projector") if not has_projector]
         launch.flags += [model.but(str(word)) for pair in files for word in pair]
-        return {name: model.but(str(value)) for name, value in held.parameters().items()}
+        return inherited
     launch.out.warn(
         model, "Ollama does not hold this model here, so its own parameters are unknown."
     )

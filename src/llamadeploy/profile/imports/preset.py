@@ -16,10 +16,10 @@ from llamadeploy.support import userfile
 ROUTER_SETTINGS = ("models_preset", "models_dir", "models_max")
 HEADER = re.compile(r"\[[ \t]*([^\]]+?)[ \t]*\][ \t]*([;#].*)?")
 _ENTRY = re.compile(r"([A-Za-z_][\w.-]*)[ \t]*=[ \t]*([^;#]*?)[ \t]*([;#].*)?")
+_AT_START = "load-on-startup"
 _DRAFTS = ("mtp-", "dspark-", "dflash-")
 _ROUTERS_OWN = {
     **dict.fromkeys(("host", "port"), "The router takes its address from its own flags."),
-    "load-on-startup": "`router` loads the first model, and the others when they are asked for.",
     "stop-timeout": "The setting `drain_timeout` is the nearest.",
     "dedup-cache-models": "The router lists only the profiles that it is given.",
 }
@@ -46,9 +46,10 @@ class Model:
         kept = [entry for meaning, entry in self.entries.items() if meaning not in taken]
         return [word for key, given in kept if not key.isupper() for word in _flag(key, given)]
 
-    def aliases(self, others: Given | None) -> Given:
-        names = [self.name.value, *(others.value.split(",") if others else ())]
-        return self.name.but(",".join(dict.fromkeys(name.strip() for name in names)))
+    def aliases(self) -> Given:
+        """The router's own --alias is not handed on."""
+        others = self.entries["alias"][1].value.split(",") if "alias" in self.entries else []
+        return self.name.but(",".join(dict.fromkeys(map(str.strip, [self.name.value, *others]))))
 
 
 def models(router: Invocation, out: Imported) -> list[Model]:
@@ -77,7 +78,11 @@ def models(router: Invocation, out: Imported) -> list[Model]:
             raise model.name.refuse(f"`{name}` names no model", fix)
     if not found:
         raise Given("", out.place(())).refuse("the router has no models", "Check its paths.")
-    return list(found.values())
+    marks = {name: model.entries.pop(_AT_START, None) for name, model in found.items()}
+    at_start = {name: mark[1] for name, mark in marks.items() if mark and mark[1].truth}
+    for given in list(at_start.values())[1:2]:
+        out.warn(given, "Only the first model loads at the start. The others do when asked for.")
+    return sorted(found.values(), key=lambda model: model.name.text not in at_start)
 
 
 def _sections(path: Path, out: Imported) -> dict[str, Model]:

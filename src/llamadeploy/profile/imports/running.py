@@ -12,7 +12,7 @@ import psutil
 
 from llamadeploy.errors import Failure, InvalidInput
 from llamadeploy.host.docker_engine import Engine
-from llamadeploy.profile.imports import command, docker_run
+from llamadeploy.profile.imports import docker_run, programs
 from llamadeploy.profile.imports.imported import Given, Imported
 from llamadeploy.profile.imports.invocation import is_for_the_server, read_gpus
 from llamadeploy.profile.imports.launch import Launch
@@ -39,8 +39,7 @@ def read(which: str | None) -> Setup:
 
 
 def _is_server(words: Sequence[str]) -> bool:
-    names_a_model = any(".gguf" in word for word in words)  # many programs are called `server`
-    return bool(words) and command.is_server(words) and ("llama" in words[0] or names_a_model)
+    return bool(words) and programs.is_server(words)
 
 
 def _servers(among: Sequence[psutil.Process]) -> Iterator[psutil.Process]:
@@ -116,7 +115,12 @@ def _of_container(found: Mapping[str, Any]) -> Launch:
         read_gpus(here.but("all" if request["Count"] == -1 else "some"), launch.out)
     words = [found["Path"], *found["Args"]]
     variables = dict(entry.partition("=")[::2] for entry in config["Env"] or ())
-    if not command.is_server(words):  # a script, so only the process knows what it came to
+    container.can_serve = found["Path"] == "/app/llama-server" or (
+        len(entry_point := config["Entrypoint"] or ()) == 1 and programs.is_server(entry_point)
+    )
+    if not programs.is_server(words) or words[0].endswith(
+        ".sh"
+    ):  # a script, so only the process knows what it came to
         first = psutil.Process(found["State"]["Pid"])
         servers = list(_servers([first, *first.children(recursive=True)]))
         if len(servers) != 1:
@@ -134,9 +138,10 @@ def _of_container(found: Mapping[str, Any]) -> Launch:
 
 def _started(launch: Launch, words: Sequence[str], variables: Mapping[str, str]) -> Launch:
     here = Given("", launch.out.place(()))
-    if not (words and command.is_server(words)):
+    if not _is_server(words):
         raise InvalidInput(_USAGE, f"The {here.place} is not llama-server.", _NAME_ONE)
     # The image's own CUDA_VERSION and the like describe the image, and set nothing.
     wanted = [name for name in variables if is_for_the_server(name) and "VERSION" not in name]
     launch.variables = {name: here.but(variables[name]) for name in wanted}
-    return command.follow([here.but(word) for word in words], launch)
+    launch.flags = programs.flags_of([here.but(word) for word in words])
+    return launch

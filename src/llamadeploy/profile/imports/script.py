@@ -188,6 +188,8 @@ class Script:
                 shell.set(each, None)
         elif name == "set":
             self._set(texts, place)
+        elif name == "shift" and shell.arguments:
+            self._shift(texts, place)
         elif name in _SETTERS or (name == "printf" and "-v" in texts):
             self._unknown(words[1:], f"`{name}`")
         elif name.startswith("(("):
@@ -201,9 +203,17 @@ class Script:
             if text == "allexport" or re.fullmatch(r"[-+]\w*a\w*", text):
                 self._exports_all = (before if text == "allexport" else text).startswith("-")
             elif text == "--" or not (text.startswith(("-", "+")) or before.endswith("o")):
-                problem = f"the script's arguments are changed by the `set` at {place}"
-                self.shell.set("@", Given("$@", place, problem))
+                self._change_arguments("set", place)
                 return
+
+    def _shift(self, texts: Sequence[str], place: str) -> None:
+        if texts or self.shell.blocks:
+            self._change_arguments("shift", place)
+        self.shell.arguments = self.shell.arguments[1:]
+
+    def _change_arguments(self, how: str, place: str) -> None:
+        problem = f"the script's arguments are changed by the `{how}` at {place}"
+        self.shell.arguments_changed = Given("$@", place, problem)
 
     def _unknown(self, words: Sequence[Word], how: str) -> None:
         for word in words:

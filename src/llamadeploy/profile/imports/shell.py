@@ -37,9 +37,12 @@ class Shell:
         inherited: Mapping[str, Given],
         outside: Mapping[str, str],
         file: Path | None = None,
+        arguments: Sequence[Given] = (),
     ) -> None:
         """`outside` is this machine's environment, which is looked in but not imported."""
         self.blocks: list[Block] = []
+        self.arguments: Sequence[Given] = arguments
+        self.arguments_changed: Given | None = None  # in a way that can't be followed
         self.exported = set(inherited)
         self.referred_to: set[str] = set()
         self._outside, self._file = outside, file
@@ -126,6 +129,8 @@ class Shell:
         return [_joined(field, word.place) for field in fields if field]
 
     def _expand(self, parts: Sequence[Part], place: str) -> Iterator[Part]:
+        if parts and parts[0] == Part("~", False) and all(p.text == "/" for p in parts[1:2]):
+            parts = [Part("~", True, "HOME"), *parts[1:]]
         for part in parts:
             if part.name:
                 yield from self._reference(part, place)
@@ -138,10 +143,16 @@ class Shell:
         name, operator = part.name, part.operator[-1:]
         self.referred_to.add(name)
         is_argument = name.isdigit() or name in "@*"
+        if name in "@*" and self.arguments and not self.arguments_changed and operator != "+":
+            for number, each in enumerate(self.arguments):
+                yield from [Part(" ", part.quoted and name == "*")] * bool(number)
+                yield Part(each.text, part.quoted, name, problem=each.problem)
+            return
         if name == "0" and self._file:
             given: Given | None = Given(str(self._file), place)
-        elif is_argument:  # taken to be none, unless `set` has made some
-            given = self._values.get("@", (None,))[0]
+        elif is_argument:
+            at = int(name[:9]) - 1 if name.isdigit() else 0
+            given = self.arguments_changed or next(iter(self.arguments[at : at + 1]), None)
         else:
             given = self.get(name)
         if given and not (given.text or given.problem) and part.operator.startswith(":"):

@@ -22,6 +22,7 @@ _END_OF_WORD = re.compile(r"[\s;&|<>()]|\\(?= +-|[^\S\n]+\n|\Z)|\Z")
 _PARAMETER = re.compile(rf"{NAME}|[0-9@*#?$!]")
 _IN_BRACES = re.compile(rf"({NAME}|[0-9]+|[@*])(:?[-+?=]|(?=\}}))")
 _QUOTE, _BRACE = re.compile('"'), re.compile(r"\}")
+_WINDOWS_PATH = re.compile(r"([A-Za-z]:|\.\.?)\\[\w.][^\s\"']*")  # whose backslashes escape nothing
 _DEEPEST = 20
 
 
@@ -106,6 +107,8 @@ class _Scanner:
         start, place = self.at, self._place()
         if (mark := self.text[start : start + 1]) and mark in "“”‘’–—":  # noqa: RUF001
             raise self._refuse(f"{mark} is a typographic mark", "Type plain quotes and dashes.")
+        if path := self._take(_WINDOWS_PATH):
+            return Word(path[0], (Part(path[0], True),), place, detached)
         parts = self._parts(_END_OF_WORD, quoted=False)
         before = self.text[start : self.at]
         assigns = ASSIGNMENT.fullmatch(before)

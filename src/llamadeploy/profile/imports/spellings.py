@@ -7,10 +7,11 @@ capitals is the flag's variable, less `LLAMA_ARG_`.
 import re
 
 _VALUES = {
-    "model": "-m --model MODEL -mu --model-url MODEL_URL",
-    "repo": "-hf -hfr --hf-repo HF_REPO",
+    "model": "-m --model MODEL",
+    "repo": "-hf -hfr --hf-repo HF_REPO -mu --model-url MODEL_URL",
     "repo_file": "-hff --hf-file HF_FILE",
-    "mmproj": "-mm --mmproj MMPROJ -mmu --mmproj-url MMPROJ_URL",
+    "mmproj": "-mm --mmproj MMPROJ",
+    "mmproj_repo": "-mmu --mmproj-url MMPROJ_URL",
     "alias": "-a --alias ALIAS",
     "bind": "--host HOST",
     "port": "--port PORT",
@@ -61,11 +62,16 @@ _VALUES = {
     "draft.type": "--spec-type SPEC_TYPE",
     "draft.model": "-md --model-draft --spec-draft-model MODEL_DRAFT SPEC_DRAFT_MODEL",
     "draft.repo": "-hfd -hfrd --hf-repo-draft --spec-draft-hf HFD_REPO SPEC_DRAFT_HF_REPO",
-    "draft.n_max": "--spec-draft-n-max --draft --draft-n --draft-max DRAFT_MAX SPEC_DRAFT_N_MAX",
-    "draft.n_min": "--spec-draft-n-min --draft-min --draft-n-min DRAFT_MIN SPEC_DRAFT_N_MIN",
+    "draft.n_max": "--spec-draft-n-max SPEC_DRAFT_N_MAX",
+    "draft.max": "--draft --draft-n --draft-max DRAFT_MAX",  # of old, for every type
+    "draft.n_min": "--spec-draft-n-min SPEC_DRAFT_N_MIN",
+    "draft.min": "--draft-min --draft-n-min DRAFT_MIN",
     "draft.p_min": "--spec-draft-p-min --draft-p-min DRAFT_P_MIN SPEC_DRAFT_P_MIN",
     "draft.gpu_layers": "-ngld --gpu-layers-draft --n-gpu-layers-draft --spec-draft-ngl "
     "N_GPU_LAYERS_DRAFT",
+    "ngram.size-n": "--spec-ngram-size-n",  # of old, likewise
+    "ngram.size-m": "--spec-ngram-size-m",
+    "ngram.min-hits": "--spec-ngram-min-hits",
     "draft_device": "-devd --device-draft --spec-draft-device",
     "api_key": "--api-key --api-key-file API_KEY API_KEY_FILE",
     "hub_token": "-hft --hf-token",
@@ -125,13 +131,16 @@ SETS_THE_SERVER = r"(?:LLAMA_ARG_|GGML_|CUDA_VISIBLE_DEVICES)"
 # Flags with no key of their own, whose value is a path.
 NAMES_A_FILE = re.compile(r"--(lookup-cache-\w+|(.+-)?(file|path|dir))|-lcd")
 _SECRET = re.compile(
-    r"(^|[-_])(api_?key|key|token|secret|pass(word|wd)?|credentials?|connect.code|servers.json)$",
+    r"(^|[-_])((api)?keys?|token|secrets?|pass(word|wd)?|auth|credentials?|connect.code|servers.json)"
+    r"($|[-_])",
     re.IGNORECASE,
 )
+# A login in a link, or a key in JSON such as that of --ui-config.
+_HOLDS_A_SECRET = re.compile(r'://[^/\s]*@|api_?key\\?"\s*:|\bBearer\s|\bhf_\w{20}', re.IGNORECASE)
 
 
-def is_secret(name: str) -> bool:
-    return bool(_SECRET.search(name))
+def is_secret(name: str, *values: str) -> bool:
+    return bool(_SECRET.search(name) or any(map(_HOLDS_A_SECRET.search, values)))
 
 
 def flag_of(key: str) -> str:

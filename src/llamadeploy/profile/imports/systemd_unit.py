@@ -5,13 +5,14 @@ Not configparser: a key may come many times here, and each time adds to it.
 
 import codecs
 import getpass
+import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-from llamadeploy.profile.imports import command, docker_run, envfile
-from llamadeploy.profile.imports.imported import CAUSE, OR_RUNNING, Given, Imported
+from llamadeploy.profile.imports import command, docker_run, envfile, programs
+from llamadeploy.profile.imports.imported import CAUSE, OR_RUNNING, Given
 from llamadeploy.profile.imports.launch import Launch
 from llamadeploy.profile.imports.setup import Setup
 from llamadeploy.profile.imports.variables import NAME, Unknowns
@@ -24,21 +25,33 @@ _MATTER = re.compile(
     r"CPUAffinity|AllowedCPUs|CPUQuota|NUMA\w+|Nice|Memory(Max|High)|Root(Directory|Image)"
     r"|Bind(ReadOnly)?Paths|PassEnvironment"
 )
+_FOLDERS = {
+    "E": ("/etc", ".config"),
+    "S": ("/var/lib", ".local/state"),
+    "C": ("/var/cache", ".cache"),
+}
 _QUADLET = {"Volume": "--volume", "Mount": "--mount", "PublishPort": "--publish"}
 _QUADLET |= {"EnvironmentFile": "--env-file", "WorkingDir": "--workdir", "Network": "--network"}
-_QUADLET |= {"Entrypoint": "--entrypoint"}
+_QUADLET |= {"Entrypoint": "--entrypoint", "AddDevice": "--device"}
+
+
+def file_of(path: Path) -> Path:
+    """The unit's file, which for an instance such as `llama@big.service` is its template."""
+    template = _template(path)
+    return path if os.path.exists(path) or not os.path.exists(template) else template  # noqa: PTH110
 
 
 def read(path: Path) -> Setup:
     unit = _Unit(path)
     launch = Launch.at(str(path), unit.folder())
-    launch.variables = unit.variables()
+    launch.mounts.beside = path.parent
+    launch.variables, launch.outside = unit.variables(), unit.login()
     for given in unit.all("Service.EnvironmentFile"):
-        file = Path(given.value.removeprefix("-"))
-        if file.exists() or not given.text.startswith("-"):
-            launch.variables |= dict(envfile.read(file, expands=False).assignments)
+        file = Path(unit.unknowns.given(given.text, given.place).value.removeprefix("-"))
+        if os.path.exists(file) or not given.text.startswith("-"):  # noqa: PTH110
+            launch.variables |= dict(envfile.read_for_systemd(file).assignments)
         else:
-            launch.out.warn(given, f"{file} is not here, so it sets nothing.")
+            launch.out.warn(given, f"{file} is not here, or only root may see it. It is left out.")
     for given in unit.all("Service.UnsetEnvironment"):
         for name in given.value.split():
             launch.variables.pop(name, None)
@@ -46,7 +59,7 @@ def read(path: Path) -> Setup:
         if values and _MATTER.fullmatch(name := key.partition(".")[2]):
             launch.out.warn(values[-1].named(name), "Left out, as a profile has no such key.")
     launch = _quadlet(unit, launch) if unit.all("Container.Image") else _service(unit, launch)
-    return Setup([launch.deployment(path.stem)], Imported())
+    return command.setup(launch, path.stem)
 
 
 def _service(unit: "_Unit", launch: Launch) -> Launch:
@@ -57,7 +70,7 @@ def _service(unit: "_Unit", launch: Launch) -> Launch:
     marks, words = starts[0].text.removesuffix(line), _split(starts[0].but(line), unit.unknowns)
     if "@" in marks:  # the second word is only what the process calls itself
         del words[1:2]
-    return command.follow(words if ":" in marks else unit.substituted(words, launch), launch)
+    return programs.follow(words if ":" in marks else unit.substituted(words, launch), launch)
 
 
 def _quadlet(unit: "_Unit", launch: Launch) -> Launch:
@@ -75,18 +88,20 @@ def _quadlet(unit: "_Unit", launch: Launch) -> Launch:
         *words("Container.Image")[-1:],
         *words("Container.Exec"),
     ]
-    return command.in_container(docker_run.read(run, launch), launch)
+    return programs.in_container(docker_run.read(run, launch), launch)
 
 
 class _Unit:
     def __init__(self, path: Path) -> None:
         self.path, self.unknowns = path, Unknowns()
+        self.instance = path.stem.partition("@")[2]
         self.values: dict[str, list[Given]] = defaultdict(list)  # by Section.Key
-        for file in (path, *_drop_ins(path)):
+        for file in (file_of(path), *_drop_ins(path)):
             for key, given in _entries(file):
                 self.values[key] = [*self.values[key], given] if given.text else []
         wanted_by = " ".join(given.text for given in self.values["Install.WantedBy"])
-        self.user = next((given.text for given in reversed(self.values["Service.User"])), None)
+        users = [given.text.replace("%i", self.instance) for given in self.values["Service.User"]]
+        self.user = users[-1] if users else None
         self.is_system = (
             bool(self.user) or path.parent.name == "system" or "multi-user" in wanted_by
         )
@@ -100,11 +115,14 @@ class _Unit:
         ]
 
     def _specifier(self, found: re.Match[str]) -> str:
-        prefix, _, instance = self.path.stem.partition("@")
+        prefix, instance = self.path.stem.partition("@")[0], self.instance
         known = {"%": "%", "n": self.path.name, "N": self.path.stem, "p": prefix, "i": instance}
         # The manager's, whatever User= says.
         known["u"] = "root" if self.is_system else getpass.getuser()
         known["h"] = "/root" if self.is_system else str(Path.home())
+        known["I"] = instance.replace("-", "/")
+        for letter, (system, user) in _FOLDERS.items():
+            known[letter] = system if self.is_system else f"{known['h']}/{user}"
         return known.get(found[1]) or self.unknowns.mark(found[0], f"{found[0]} is not known here")
 
     def folder(self) -> Path:
@@ -112,6 +130,13 @@ class _Unit:
             text = self.unknowns.given(given.text, given.place).value.removeprefix("-")
             return paths.expand(f"~{self.user or ''}" if text == "~" else text)
         return Path("/") if self.is_system else Path.home()
+
+    def login(self) -> dict[str, str]:
+        """The variables that systemd sets for a user. Those of whoever imports it are not there."""
+        if self.is_system and not self.user:
+            return {}
+        home = str(paths.expand(f"~{self.user or ''}"))
+        return {"USER": self.user or getpass.getuser()} | ({"HOME": home} if home[0] == "/" else {})
 
     def variables(self) -> dict[str, Given]:
         found = {}
@@ -126,9 +151,8 @@ class _Unit:
 
     def substituted(self, words: list[Given], launch: Launch) -> list[Given]:
         """`${NAME}` is put in anywhere. `$NAME` is only as a whole word, and is then split."""
-        known = dict(launch.variables)
-        if self.user or not self.is_system:
-            known.setdefault("HOME", Given(str(paths.expand(f"~{self.user or ''}")), ""))
+        known = {name: Given(text, name) for name, text in launch.outside.items()}
+        known |= launch.variables
 
         def value(found: re.Match[str]) -> str:
             if not (name := found[1]):
@@ -151,11 +175,16 @@ class _Unit:
         return done
 
 
+def _template(path: Path) -> Path:
+    return path.parent / re.sub(r"@.+(?=\.(service|container)$)", "@", path.name)
+
+
 def _drop_ins(path: Path) -> list[Path]:
     folders = [path.parent]
     if path.parent.match("lib/systemd/system"):
         folders.append(Path("/etc/systemd/system"))
-    found = {f.name: f for folder in folders for f in (folder / f"{path.name}.d").glob("*.conf")}
+    folders = [folder / f"{unit.name}.d" for folder in folders for unit in (_template(path), path)]
+    found = {file.name: file for folder in folders for file in folder.glob("*.conf")}
     return [found[name] for name in sorted(found)]
 
 

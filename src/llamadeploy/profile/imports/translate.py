@@ -34,6 +34,20 @@ _ITS_OWN_CHOICE = {
 }
 _DRAFT_TYPES = {"draft-mtp": "mtp", "mtp": "mtp", "draft-simple": "simple", "ngram-mod": "ngram"}
 _DRAFT_NUMBERS = ("n_max", "n_min", "p_min", "gpu_layers")
+_BY_A_MODEL = ("draft-mtp", "mtp", "draft-simple")
+_BY_A_MAP = ("ngram-simple", "ngram-map-k", "ngram-map-k4v")
+_OLDER_DRAFT_FLAGS = {
+    **{
+        f"draft.{end}": dict.fromkeys(_BY_A_MODEL, f"draft.n_{end}")
+        | {"ngram-mod": f"--spec-ngram-mod-n-{end}"}
+        for end in ("max", "min")
+    },
+    **{
+        f"ngram.{name}": {kind: f"--spec-{kind}-{name}" for kind in _BY_A_MAP}
+        for name in ("size-n", "size-m", "min-hits")
+    },
+}
+_OLDER_DRAFT_FLAGS["ngram.size-n"]["ngram-mod"] = "--spec-ngram-mod-n-match"
 _REPO = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*(@\w+)?)(:(?P<tag>[\w.-]+))?")
 _COMMIT = re.compile(r"[0-9a-fA-F]{7,40}")  # no quant's name is such a run of hex digits
 _USUAL_QUANT = "Q4_K_M"  # what llama.cpp takes when none is named
@@ -45,6 +59,9 @@ def translate(invocation: Invocation) -> Imported:
     steps = _model, _draft, _adapters, _use, _device, _experts, _load_mode, _template, _managed
     for step in steps:
         step(invocation)
+    last = settings.get("sampling.repeat_last_n")
+    if last and last.value == "-1" and "context" in settings:  # once the word for all of it
+        settings["sampling.repeat_last_n"] = last.but(settings["context"].value)
     for key, given in settings.items():
         if given.value in _ITS_OWN_CHOICE.get(key, ()):
             out.note(given, f"{given.value} leaves the choice to the server, as no key does.")
@@ -85,6 +102,8 @@ def _source(invocation: Invocation, key: str, repo_setting: str) -> bool:
     out, settings, mounts = invocation.out, invocation.settings, invocation.mounts
     path, repo = settings.pop(key, None), settings.pop(repo_setting, None)
     file = settings.pop(f"{repo_setting}_file", None)
+    if repo and path and key == "draft.model" and path.value[0] != "/":  # a file of that repo
+        file, path = path, None
     if repo:
         out.give(key, _from_repo(repo, file, mounts, out), repo)
         if path:
@@ -97,13 +116,13 @@ def _source(invocation: Invocation, key: str, repo_setting: str) -> bool:
 
 
 def _from_path(given: Given, mounts: Mounts, out: Imported) -> str:
-    return _link(given.value) or str(mounts.on_host(given, out))
+    return _link(given) or str(mounts.on_host(given, out))
 
 
 def _from_repo(given: Given, file: Given | None, mounts: Mounts, out: Imported) -> str:
     """The source for `owner/repo:TAG`, where the tag is a quant or a commit."""
     text = given.value
-    if link := _link(text):
+    if link := _link(given):
         return link
     if text.startswith(("/", ".", "~")) or text.lower().endswith(".gguf"):
         out.note(given, "This is a path and not a repository, so it is read as a local file.")
@@ -130,7 +149,8 @@ def _from_repo(given: Given, file: Given | None, mounts: Mounts, out: Imported) 
     return f"hf://{repo}"
 
 
-def _link(text: str) -> str | None:
+def _link(given: Given) -> str | None:
+    text = re.sub(r"(?<=://)[^/]*@|[?&]token=[^&]*", "", given.value)  # no login is kept
     if re.match(r"(huggingface|hf)\.co/", text):
         return f"https://{text}"
     return text if "://" in text else None
@@ -170,9 +190,7 @@ def _model(invocation: Invocation) -> None:
 
 def _draft(invocation: Invocation) -> None:
     out, settings = invocation.out, invocation.settings
-    model = settings.get("draft.repo") or settings.get("draft.model")
-    # Before --spec-type, a draft model was enough.
-    given = settings.pop("draft.type", None) or (model and model.but("draft-simple"))
+    given = settings.pop("draft.type", None) or _implied_draft_type(invocation)
     named = dict.fromkeys(map(str.strip, given.value.lower().split(","))) if given else {}
     types = [name for name in named if name not in ("none", "off")]
     # If there are two, the key goes to the one that has a model and numbers.
@@ -185,13 +203,36 @@ def _draft(invocation: Invocation) -> None:
         invocation.extra_args += [given.but("--spec-type"), given.but(others)]
     if given and ours:
         out.give("draft.type", _DRAFT_TYPES[ours], given)
+    _older_draft_flags(invocation, types)
     if ours not in ("", "ngram-mod"):
         _source(invocation, "draft.model", "draft.repo")
-        for key in (f"draft.{name}" for name in _DRAFT_NUMBERS):
-            if number := settings.pop(key, None):
-                out.give(key, _plain(key, number), number)
-    for key in [key for key in settings if key.startswith("draft.")]:
-        out.warn(settings.pop(key), "Left out, as no draft-mtp or draft-simple is asked for.")
+    for key in (f"draft.{name}" for name in _DRAFT_NUMBERS if ours):
+        if number := settings.pop(key, None):
+            out.give(key, _plain(key, number), number)
+    for key in [key for key in settings if key.startswith(("draft.", "ngram."))]:
+        out.warn(settings.pop(key), "Left out, as no type of draft that uses it is asked for.")
+
+
+def _implied_draft_type(invocation: Invocation) -> Given | None:
+    """With no --spec-type, a draft model is enough, and llama.cpp tells its type by its tensors."""
+    model = invocation.settings.get("draft.model") or invocation.settings.get("draft.repo")
+    if model and (kind := re.search("mtp|dflash|dspark", model.value.lower().split("/")[-1])):
+        invocation.out.warn(model, f"By its name, this is taken to be a draft-{kind[0]} model.")
+        return model.but(f"draft-{kind[0]}")
+    return model and model.but("draft-simple")
+
+
+def _older_draft_flags(invocation: Invocation, types: list[str]) -> None:
+    """Those that once held for every type. Now each type has its own."""
+    settings = invocation.settings
+    for setting, by_type in _OLDER_DRAFT_FLAGS.items():
+        names = [by_type[kind] for kind in types if kind in by_type]
+        if names and (given := settings.pop(setting, None)):
+            for name in names:
+                if name.startswith("--"):
+                    invocation.extra_args += [given.but(name), given]
+                else:
+                    invocation.set(name, given)
 
 
 def _adapters(invocation: Invocation) -> None:
@@ -281,10 +322,11 @@ def _template(invocation: Invocation) -> None:
     out, settings = invocation.out, invocation.settings
     if file := settings.pop("chat_template_file", None):
         out.give("chat_template_file", str(invocation.mounts.on_host(file, out)), file)
-    if kwargs := settings.pop("chat_template_kwargs", None):
+    for kwargs in invocation.template_kwargs:
         try:
-            out.give("chat_template_kwargs", json.loads(kwargs.value), kwargs)
-        except (ValueError, RecursionError) as error:
+            merged = out.values.get("chat_template_kwargs", {}) | json.loads(kwargs.value)
+            out.give("chat_template_kwargs", merged, kwargs)
+        except (ValueError, TypeError, RecursionError) as error:
             fix = """Put it in single quotes, as in '{"enable_thinking": false}'."""
             raise kwargs.refuse("its value is not JSON", fix) from error
 

@@ -9,8 +9,10 @@ from llamadeploy.profile.imports.imported import Given
 Lookup = Callable[[str], str | None]
 
 NAME = r"[A-Za-z_][A-Za-z0-9_]*"
-# One level of nesting, as in ${A:-${B}}.
-REFERENCE = rf"\$(?:{NAME}|\{{(?:[^{{}}]|\{{[^{{}}]*\}})*\}})"
+_WITHIN = r"[^{}]*"
+for _ in range(3):  # levels of nesting, as in ${A:-${B}}
+    _WITHIN = rf"(?:[^{{}}]|\{{{_WITHIN}\}})*"
+_REFERENCE = rf"\$\$|\$(?:{NAME}|\{{{_WITHIN}\}}|\{{)"
 HOLDS_A_COMMAND = "it holds a command, and llamadeploy runs none"
 ONLY_PLAIN = "only $NAME, ${NAME} and ${NAME:-default} can be expanded"
 _PARTS = re.compile(rf"({NAME}|[0-9])(?:(:?)([-+?])(.*))?", re.DOTALL)
@@ -21,7 +23,7 @@ class Unexpandable(Exception):
 
 
 def expand(text: str, lookup: Lookup) -> str:
-    return re.sub(rf"\$\$|{REFERENCE}|\$[({{]|`", lambda found: _value(found[0], lookup), text)
+    return re.sub(rf"{_REFERENCE}|\$\(|`", lambda found: _value(found[0], lookup), text)
 
 
 class Unknowns:
@@ -33,6 +35,17 @@ class Unknowns:
     def mark(self, reference: str, problem: str) -> str:
         self._found.append((reference, problem))
         return f"\0{len(self._found) - 1}\0"
+
+    def expand(self, text: str, lookup: Lookup, where: str = "") -> str:
+        """The text with each reference's value, or its mark. `where` says where it was sought."""
+
+        def value(found: re.Match[str]) -> str:
+            try:
+                return _value(found[0], lookup)
+            except Unexpandable as error:
+                return self.mark(found[0], f"{error}{where}")
+
+        return re.sub(_REFERENCE, value, text)
 
     def given(self, text: str, place: str) -> Given:
         problem = None
