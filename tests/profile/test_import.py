@@ -352,6 +352,17 @@ def test_a_docker_run_line(tmp_path, monkeypatch):
             "-m /m --spec-type ngram-mod --spec-draft-n-max 8",
             {"draft": {"type": "ngram", "n_max": 8}},
         ),
+        (
+            "-m /m -md /d --spec-type draft-dflash --spec-draft-n-max 4",
+            {
+                "env": {"LLAMA_ARG_SPEC_DRAFT_MODEL": "/d"},
+                "extra_args": ["--spec-type", "draft-dflash", "--spec-draft-n-max", "4"],
+            },
+        ),
+        (
+            "-m /m -ctk Q8_0 -ctv turbo3",
+            {"cache_type_k": "q8_0", "extra_args": ["--cache-type-v", "turbo3"]},
+        ),
         ("-m /m -md /mtp-d.gguf", {"draft": {"type": "mtp", "model": "/mtp-d.gguf"}}),
         ("-m /m -hfd o/r -md d.gguf", {"draft": {"type": "simple", "model": "hf://o/r/d.gguf"}}),
         ("-mu https://hf.co/o/r/resolve/main/a.gguf -m /a", {"model": "hf://o/r@main/a.gguf"}),

@@ -370,19 +370,20 @@ def hold(store, name, **layers):
 def test_a_modelfile_builds_on_what_ollama_holds(read, tmp_path, monkeypatch):
     monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path))
     text = 'FROM base\nSYSTEM """a "b"\nPARAMETER top_k 1\n"""\nPARAMETER temperature 0.2\n'
-    text += 'PARAMETER stop "<e>"\nPARAMETER use_mmap false\nADAPTER ./l.gguf'
+    text += 'PARAMETER stop "<e>"\rPARAMETER stop -x\nPARAMETER use_mmap false\nADAPTER ./l.gguf'
     assert "does not hold" in said(read(text))
     with pytest.raises(InvalidInput, match="ollama pull base"):
         load("ollama://base")
-    parameters = b'{"top_p": 0.5, "temperature": 1}'
+    parameters = b'{"top_p": 0.5, "temperature": 1, "stop": ["replaced"]}'
     files = hold(tmp_path, "base/latest", model=tiny(), projector=projector(), params=parameters)
     setup = read(text)
     assert setup.only().values == {
         **{"model": "ollama://base", "mmproj": str(files["projector"]), "auto": False},
         **{"sampling": {"temperature": 0.2, "top_p": 0.5}, "load_mode": "none"},
         "lora": [{"path": f"{tmp_path}/l.gguf"}],
+        "extra_args": ["--reverse-prompt", "<e>", "--reverse-prompt", "-x"],
     }
-    assert "SYSTEM" in said(setup) and "stop" in said(setup)
+    assert "SYSTEM" in said(setup)
     for spec in ("ollama://Base:latest", str(files["model"])):
         assert load(spec).profile.sources() == {"model": files["model"]}
     assert projectors.find_offline(files["model"], SILENT) == files["projector"]

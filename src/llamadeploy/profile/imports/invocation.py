@@ -4,14 +4,17 @@ import re
 from collections import deque
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import get_args
 
 from llamadeploy.errors import suggest
 from llamadeploy.profile import file_keys
 from llamadeploy.profile.imports import spellings
 from llamadeploy.profile.imports.imported import OR_RUNNING, Given, Imported
 from llamadeploy.profile.imports.mounts import Mounts
+from llamadeploy.profile.values import CacheType
 
 _ADD_UP = ("override_tensors", "draft.type", "alias")  # of any other, the last one counts
+_CACHE_TYPES = get_args(get_args(CacheType)[0])
 _FOR_THE_SERVER = ("GGML_", "LLAMA_", "MTMD_", "CUDA_", "CUBLAS_", "NCCL_", "OMP_", "GOMP_")
 # These say nothing about how a model is served.
 _ROUTINE = re.compile(
@@ -110,6 +113,15 @@ class Invocation:
                     values.append(left.popleft().named(flag))
                 read = self._read_adapters if flag in file_keys.ADAPTER_FLAGS else self._pass_on
                 read(origin.but(flag), values)
+        self._pass_on_forks_cache_types()
+
+    def _pass_on_forks_cache_types(self) -> None:
+        for key in ("cache_type_k", "cache_type_v"):
+            given = self.settings.get(key)
+            if given and given.value.lower() not in _CACHE_TYPES:
+                self.extra_args += [given.but(f"--{key.replace('_', '-')}"), self.settings.pop(key)]
+                text = "This type is not llama.cpp's own. Give `up` the fork that has it"
+                self.out.warn(given, f"{text}, with --server-bin or --image.")
 
     def _read_adapters(self, flag: Given, values: list[Given]) -> None:
         if flag.text == "--lora-scaled" and len(values) == 2:  # its earlier form, FILE SCALE

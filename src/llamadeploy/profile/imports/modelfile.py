@@ -35,6 +35,7 @@ _FLAGS = {
     "main_gpu": "--main-gpu",
     "use_mmap": "--mmap",
     "use_mlock": "--mlock",
+    "stop": "--reverse-prompt",
     "typical_p": "--typical",
     "mirostat_eta": "--mirostat-lr",
     "mirostat_tau": "--mirostat-ent",
@@ -46,13 +47,13 @@ _FLAGS |= {name: f"--{name}" for name in f"{_SAME_NAME} presence_penalty frequen
 def read(path: Path) -> Setup:
     launch = Launch.at(str(path), path.parent)
     out, whole = launch.out, Given("", str(path))
-    parameters: dict[str, Given] = {}
+    parameters: dict[str, list[Given]] = {}
     sources: list[Given] = []
     for instruction, name, given in _statements(path):
         if instruction == "FROM":
             sources.append(given)
         elif instruction == "PARAMETER":
-            parameters[name] = given
+            parameters.setdefault(name, []).append(given)
         elif instruction in ("ADAPTER", "DRAFT"):
             flag = "--lora" if instruction == "ADAPTER" else "--model-draft"
             launch.flags += [given.but(flag), given]
@@ -65,15 +66,16 @@ def read(path: Path) -> Setup:
     launch.flags += [word for file in sources[1:] for word in (file.but("--mmproj"), file)]
     if model.text.startswith(ollama.SCHEME):
         parameters = _inherit(model, launch, has_projector=bool(sources[1:])) | parameters
-    for name, given in parameters.items():
-        launch.flags += _flags(name, given, out)
+    for name, values in parameters.items():
+        for given in values if name == "stop" else values[-1:]:
+            launch.flags += _flags(name, given, out)
     out.note(whole, "What is unset has llama.cpp's defaults, which are not Ollama's.")
     return Setup([Deployment(path.stem, {path.stem: launch.behind_proxy({})})], Imported())
 
 
 def _statements(path: Path) -> Iterator[tuple[str, str, Given]]:
     """Each instruction, the name after it if it has one, and its value."""
-    text, at = userfile.read_text(path, CAUSE).replace("\r\n", "\n"), 0
+    text, at = re.sub(r"\r\n?", "\n", userfile.read_text(path, CAUSE)), 0
     while (blank := _BLANK.match(text, at)) and (at := blank.end()) < len(text):
         line = text.count("\n", 0, at) + 1
         here, found = Given("", f"{path}:{line}"), _STATEMENT.match(text, at)
@@ -100,11 +102,14 @@ def _source(given: Given, folder: Path) -> Given:
     return given.but(f"{ollama.SCHEME}{text}")
 
 
-def _inherit(model: Given, launch: Launch, *, has_projector: bool) -> dict[str, Given]:
+def _inherit(model: Given, launch: Launch, *, has_projector: bool) -> dict[str, list[Given]]:
     """The parameters of the model that it builds on. Its other files go into the launch."""
     with suppress(ValueError):
         held = ollama.find(model.text)
-        inherited = {name: model.but(str(value)) for name, value in held.parameters().items()}
+        inherited = {
+            name: [model.but(str(each)) for each in (value if isinstance(value, list) else [value])]
+            for name, value in held.parameters().items()
+        }
         for kind in filter(held.files, ("system", "messages")):
             launch.out.warn(model, f"Its own `{kind}` is left out. Clients must send that.")
         files = [("--lora", file) for file in held.files("adapter")]
@@ -120,7 +125,8 @@ def _inherit(model: Given, launch: Launch, *, has_projector: bool) -> dict[str, 
 def _flags(name: str, given: Given, out: Imported) -> list[Given]:
     if name == "num_predict" and given.text == "-2":  # until the context is full
         given = given.but("-1")
+    if name == "stop":  # in which llama.cpp reads escapes, and Ollama does not
+        given = given.but(given.text.replace("\\", "\\\\"))
     if name not in _FLAGS:
-        why = "clients must send their stop words" if name == "stop" else "no flag does the same"
-        out.warn(given.named(name), f"Left out, as {why}.")
+        out.warn(given.named(name), "Left out, as no flag does the same.")
     return [given.but(f"{flag}={given.text}") for flag in _FLAGS.get(name, "").split()]

@@ -62,7 +62,7 @@ class Mounts:
     def on_host(self, given: Given, out: Imported) -> Path:
         self._require_folder(given)
         if (linux := _from_windows(given.value)) != given.text:
-            out.warn(given, f"This is a Windows path, which is read as WSL has it: {linux}")
+            out.warn(given, "This is a Windows path, which is read as WSL has it, under /mnt.")
             given = given.but(linux)
         text = posixpath.join(self.workdir or "", given.value)
         path = self._mapped(text)

@@ -71,7 +71,7 @@ def read(path: Path) -> Imported:
     file = envfile.read(path)
     keys = _keys(file, out)
     if "MODEL" not in keys:
-        fix = "Add MODEL=owner/repo:Q4_K_M, or MODEL=/path/to/model.gguf."
+        fix = "If a script, a unit or Compose reads this file, import that. Else add MODEL=REPO."
         raise InvalidInput(CAUSE, f"{path}: MODEL is not set.", fix)
     invocation = Invocation(out, mounts_of(path))
     whole = Given("", str(path))

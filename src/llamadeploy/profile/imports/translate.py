@@ -34,7 +34,10 @@ _ITS_OWN_CHOICE = {
 }
 _DRAFT_TYPES = {"draft-mtp": "mtp", "mtp": "mtp", "draft-simple": "simple", "ngram-mod": "ngram"}
 _DRAFT_NUMBERS = ("n_max", "n_min", "p_min", "gpu_layers")
-_BY_A_MODEL = ("draft-mtp", "mtp", "draft-simple")
+_KEYLESS_DRAFT = "draft-(eagle3|dflash|dspark|lilicorr)"
+_DRAFT_FLAGS = {name: f"--spec-draft-{name.replace('_', '-')}" for name in _DRAFT_NUMBERS}
+_DRAFT_FLAGS |= {"gpu_layers": "--spec-draft-ngl", "repo": "--spec-draft-hf"}
+_BY_A_MODEL = ("draft-mtp", "mtp", "draft-simple", "draft-eagle3", "draft-dflash")
 _BY_A_MAP = ("ngram-simple", "ngram-map-k", "ngram-map-k4v")
 _OLDER_DRAFT_FLAGS = {
     **{
@@ -196,8 +199,8 @@ def _draft(invocation: Invocation) -> None:
     # If there are two, the key goes to the one that has a model and numbers.
     ours = min((name for name in types if name in _DRAFT_TYPES), key="ngram-mod".__eq__, default="")
     if given and (others := ",".join(name for name in types if name != ours)):
-        if not all(name.startswith("ngram-") for name in others.split(",")):
-            fix = "Use draft-mtp, draft-simple, none or one of the ngram- types."
+        if not all(re.match(rf"ngram-|{_KEYLESS_DRAFT}", name) for name in others.split(",")):
+            fix = "Use draft-mtp, draft-simple, none or another of llama.cpp's types."
             raise given.refuse(f"a profile can't draft by {others!r:.80}", fix)
         out.note(given, f"No key has {others}, so it goes to `extra_args`.")
         invocation.extra_args += [given.but("--spec-type"), given.but(others)]
@@ -206,11 +209,25 @@ def _draft(invocation: Invocation) -> None:
     _older_draft_flags(invocation, types)
     if ours not in ("", "ngram-mod"):
         _source(invocation, "draft.model", "draft.repo")
+    elif any(re.match(_KEYLESS_DRAFT, name) for name in types):
+        _keyless_draft(invocation)
     for key in (f"draft.{name}" for name in _DRAFT_NUMBERS if ours):
         if number := settings.pop(key, None):
             out.give(key, _plain(key, number), number)
     for key in [key for key in settings if key.startswith(("draft.", "ngram."))]:
         out.warn(settings.pop(key), "Left out, as no type of draft that uses it is asked for.")
+
+
+def _keyless_draft(invocation: Invocation) -> None:
+    """A draft model of a type that `draft` lacks is given to the server as it was."""
+    out, settings = invocation.out, invocation.settings
+    if file := settings.pop("draft.model", None):
+        path = file.value if "draft.repo" in settings else invocation.mounts.on_host(file, out)
+        out.give("env.LLAMA_ARG_SPEC_DRAFT_MODEL", str(path), file)
+        out.warn(file, "No container will see this draft. Give `up` --runtime native.")
+    for name, flag in _DRAFT_FLAGS.items():
+        if given := settings.pop(f"draft.{name}", None):
+            invocation.extra_args += [given.but(flag), given]
 
 
 def _implied_draft_type(invocation: Invocation) -> Given | None:
