@@ -274,6 +274,11 @@ load-on-startup = true
     }
 
 
+def test_a_section_with_no_model_is_left_out_and_sets_nothing_for_the_others(read):
+    setup = read("[global]\nthreads = 2\n[a]\nmodel = /a")
+    assert "threads" not in setup.only().values and "`global` is left out" in said(setup)
+
+
 def test_a_presets_keys_are_the_flags_of_real_builds():
     for binary in (llama.november(), llama.b9222()):
         options = dialect.from_help("real", run(binary, "--help")).options
@@ -333,6 +338,7 @@ models:
         ("[Service]\nExecStart=llama-server -m /a\n  -c 1", 3, "systemd ignores this line"),
         ("[Service]\nExecStart=llama-server -m /%i.gguf", 2, "%i is not known"),
         ("[Service]\nExecStart=llama-server -m '/a", 2, "not closed"),
+        ("[Service]\nUser=a\0", 2, "not UTF-8"),
         ("[a]\nctx-size = 1", 1, "names no model"),
         ("[a]\nmodel = /a\njinja", 3, "neither"),
         ("[a]\nmodel = /a\nswa-full = perhaps", 3, "on or off"),

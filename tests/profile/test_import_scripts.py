@@ -72,6 +72,7 @@ def test_words_come_out_as_bash_gives_them(script, tmp_path, setup, words):
         ("N=1\n. ./sizes\nS -c $N", 3, "the file that is sourced"),
         (". ./server-variables\nS", 2, "LLAMA_ARG_CTX_SIZE comes from a sourced file"),
         ('eval "$(other)"\nS -c ${N:-1}', 2, "the `eval`"),
+        ('A="llama-server -m /m"\neval $A', 3, "what this `eval` starts"),
         ("N=1\nread -r N\nS -c $N", 3, "set by `read`"),
         ('A=(-c 1\n-ngl 2)\nS "${A[@]}"', 4, "$A is an array"),
         ('set -- -c 1\nS "$@"', 2, "changed by the `set`"),

@@ -46,7 +46,7 @@ def read(path: Path) -> Setup:
     for top in project.tops:
         if top["include"]:
             remarks.warn(top["include"].here, "These files are not read. Import each by itself.")
-    if project.lookup("COMPOSE_FILE"):
+    if project.file.lookup("COMPOSE_FILE"):
         fix = "For them all, run `docker compose config > merged.yaml`, and import that."
         remarks.warn(Given("", "COMPOSE_FILE"), f"The files that it names are not read. {fix}")
     if not deployments:
@@ -84,7 +84,7 @@ class _Project:
         self.tops = [Node.read(file) for file in (path, *added)]
         file = self.folder / ".env"
         found = envfile.read(file, first=os.environ.get) if file.is_file() else envfile.EnvFile()
-        self.lookup = envfile.EnvFile(found.assignments, first=os.environ.get).lookup
+        self.file = envfile.EnvFile(found.assignments, first=os.environ.get)
         self.outside = dict(found.assignments) | {k: Given(v, k) for k, v in os.environ.items()}
 
     def services(self) -> Iterator[tuple[str, _Service]]:
@@ -126,6 +126,7 @@ class _Project:
         assert launch.container
         if launch.container.own_entry_point and not _says_it_serves(service, launch):
             raise programs.OtherProgram(service.here.place, "nothing shows that it is the server")
+        launch.used |= self.file.referred_to
         if faults:
             raise faults[0]
         launch.container.published = [self._port(port) for port, _ in service.each("ports")]
@@ -177,7 +178,7 @@ class _Project:
 
     def _interpolated(self, node: Node) -> str:
         where = ", here or in the .env beside the file"
-        return self.unknowns.expand(node.given.text, self.lookup, where)
+        return self.unknowns.expand(node.given.text, self.file.lookup, where)
 
     def _given(self, node: Node) -> Given:
         return self.unknowns.given(self._interpolated(node), node.here.place)
@@ -198,7 +199,7 @@ class _Project:
         given = self._given(node["path"] if node.is_mapping else node)
         path = folder / paths.expand(given.value)
         if os.path.isfile(path):  # noqa: PTH113
-            earlier = envfile.EnvFile(list(launch.variables.items()), first=self.lookup)
+            earlier = envfile.EnvFile(list(launch.variables.items()), first=self.file.lookup)
             raw = node.is_mapping and node["format"].value == "raw"
             file = envfile.read(path, expands=not raw, first=earlier.lookup)
             launch.variables |= dict(file.assignments)
@@ -223,7 +224,9 @@ class _Project:
             return self.folder / self._given(declared["driver_opts"]["device"]).value
         if declared["name"] or declared["external"].value in ("true", "True"):
             return mounts.volume(self._given(declared["name"]).value or key)
-        project = self.lookup("COMPOSE_PROJECT_NAME") or self._given(self.tops[0]["name"]).value
+        project = (
+            self.file.lookup("COMPOSE_PROJECT_NAME") or self._given(self.tops[0]["name"]).value
+        )
         project = project or re.sub(r"[^a-z0-9_-]", "", self.folder.name.lower())
         return mounts.volume(f"{project}_{key}")
 
@@ -268,4 +271,4 @@ def _say_the_rest(service: _Service, out: Imported) -> None:
         names = ", ".join(managed)
         out.note(service.here, f"Left out, as llamadeploy sets up its own container: {names}")
     if others := [key for key in rest if key not in managed]:
-        out.warn(service.here, f"Left out, as a profile has no such keys: {', '.join(others)}")
+        out.warn(service.here, f"Left out, as a profile has no such keys: {', '.join(others)}.")

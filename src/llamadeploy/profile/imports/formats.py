@@ -31,6 +31,9 @@ def read(path: Path) -> Setup:
         fix = f"It needs no import: run `llamadeploy up {path}`."
         raise Given("", str(path)).refuse("this is a model", fix)
     text = userfile.read_text(systemd_unit.file_of(path), CAUSE)
+    if "\0" in text:  # as in UTF-16 with no mark
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise Given("", f"{path}:{line}").refuse(*userfile.NOT_UTF8)
     lines = [line.strip() for line in text.splitlines()]
     first = next((line for line in lines if line and line[0] not in "#;"), "")
     if text.startswith("#!"):

@@ -16,6 +16,7 @@ from llamadeploy.support import userfile
 ROUTER_SETTINGS = ("models_preset", "models_dir", "models_max")
 HEADER = re.compile(r"\[[ \t]*([^\]]+?)[ \t]*\][ \t]*([;#].*)?")
 _ENTRY = re.compile(r"([A-Za-z_][\w.-]*)[ \t]*=[ \t]*([^;#]*?)[ \t]*([;#].*)?")
+_SOURCES = {"model", "repo"}
 _AT_START = "load-on-startup"
 _DRAFTS = ("mtp-", "dspark-", "dflash-")
 _ROUTERS_OWN = {
@@ -63,19 +64,16 @@ def models(router: Invocation, out: Imported) -> list[Model]:
     common = sections.pop("*").entries if "*" in sections else {}
     for name, section in sections.items():
         found.setdefault(name, section).entries.update(section.entries)
-    for name, model in list(found.items()):
+    for name, model in found.items():
         model.entries = common | model.entries
-        if model.entries.keys() & {"model", "repo"}:
-            continue
-        if "/" in name:  # as the router names what is in its cache
+        if "/" in name and not model.entries.keys() & _SOURCES:  # as it names what is in its cache
             model.entries["repo"] = ("hf-repo", model.name)
-        elif folder or name == "default":
-            out.warn(found.pop(name).name, f"`{name}` is left out, as it names no model's file.")
-        else:
-            fix = (
-                "Add `model = FILE`. If the router has --models-dir, import what starts the router."
-            )
-            raise model.name.refuse(f"`{name}` names no model", fix)
+    fix = "Add `model = FILE`. If the router has --models-dir, import what starts the router."
+    for name in [name for name, model in found.items() if not model.entries.keys() & _SOURCES]:
+        given = found.pop(name).name
+        if not found:
+            raise given.refuse(f"`{name}` names no model", fix)
+        out.warn(given, f"`{name}` is left out, as it names no model. {fix}")
     if not found:
         raise Given("", out.place(())).refuse("the router has no models", "Check its paths.")
     marks = {name: model.entries.pop(_AT_START, None) for name, model in found.items()}

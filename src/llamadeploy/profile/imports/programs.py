@@ -218,7 +218,8 @@ def in_script(
     found: tuple[Command, Launch] | None = None
     other = OtherProgram(script.place, "nothing here starts llama-server")
     text = script.value if script.problem else script.text
-    for command in Script(shell, remarks, pasted=pasted).commands(text, script.place):
+    reader = Script(shell, remarks, pasted=pasted)
+    for command in reader.commands(text, script.place):
         first = command.words[0]
         # Flags alone will do, as `render` prints them.
         alone = pasted and not found and re.match("--?[a-z]", first.text)
@@ -232,6 +233,8 @@ def in_script(
             _require_one_start(command, found[0] if found else None)
             found = command, server
             server.out.warnings += remarks.warnings
+    if not found and reader.last_eval and _MAY_START_ONE.search(text):
+        raise reader.last_eval.refuse("what this `eval` starts is not read", OR_RUNNING)
     if not found:
         raise other
     command, server = found

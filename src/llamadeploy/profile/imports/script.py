@@ -42,6 +42,7 @@ class Script:
     def __init__(self, shell: Shell, out: Imported, *, pasted: bool) -> None:
         """A paste may have lost the backslash at the end of a line. A file has not."""
         self.shell, self.out, self.pasted = shell, out, pasted
+        self.last_eval: Given | None = None
         self._exports_all = False
         self._function: Word | None = None  # named, and its body not yet begun
 
@@ -182,7 +183,8 @@ class Script:
         elif name in ("source", "."):
             self._source(Given("the file that is sourced", place), given[1] if texts else None)
         elif name == "eval":
-            self._source(Given("the `eval`", place), None)
+            self.last_eval = Given("the `eval`", place)
+            self._source(self.last_eval, None)
         elif name == "unset":
             for each in texts:
                 shell.set(each, None)
@@ -224,7 +226,7 @@ class Script:
     def _source(self, cause: Given, file: Given | None) -> None:
         text = ""
         if file and not file.problem:
-            with suppress(InvalidInput, ValueError):
+            with suppress(InvalidInput, ValueError, OSError):
                 path = Path(self.shell.folder.text) / paths.expand(file.text)
                 text = userfile.read_text(path, CAUSE) if path.is_file() else ""
         if found := re.search(rf"(?m)^[^#\n]*\b({spellings.SETS_THE_SERVER}\w*)=", text):

@@ -127,6 +127,7 @@ no-kvu=no-kv-unified nocb=no-cont-batching nr=no-repack otd=override-tensor-draf
 sp=special sps=slot-prompt-similarity tbd=threads-batch-draft td=threads-draft to=timeout
 ts=tensor-split v=verbose cms=checkpoint-min-step"""
 LONG = dict(pair.split("=") for pair in _SHORT.split())
+NEGATIVE_NUMBERS = {"-1": "auto", "-2": "all"}  # of layers, and of a switch that has `auto`
 SETS_THE_SERVER = r"(?:LLAMA_ARG_|GGML_|CUDA_VISIBLE_DEVICES)"
 # Flags with no key of their own, whose value is a path.
 NAMES_A_FILE = re.compile(r"--(lookup-cache-\w+|(.+-)?(file|path|dir))|-lcd")

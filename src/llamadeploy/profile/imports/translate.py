@@ -2,13 +2,11 @@
 
 import ipaddress
 import json
-import re
 
-from llamadeploy.profile import catalog, file_keys
-from llamadeploy.profile.imports.imported import CAUSE, OR_RUNNING, Given, Imported
+from llamadeploy.profile import file_keys
+from llamadeploy.profile.imports import drafts, sources, spellings
+from llamadeploy.profile.imports.imported import OR_RUNNING, Given, Imported
 from llamadeploy.profile.imports.invocation import Invocation
-from llamadeploy.profile.imports.mounts import Mounts
-from llamadeploy.support import yamlfile
 
 _LEFT_OUT = {
     "api_key": "no profile holds a secret. `up --auth` makes a new key, which clients will need",
@@ -32,34 +30,22 @@ _ITS_OWN_CHOICE = {
     "image_batch_tokens": ("0",),
     "load_mode": ("auto",),
 }
-_DRAFT_TYPES = {"draft-mtp": "mtp", "mtp": "mtp", "draft-simple": "simple", "ngram-mod": "ngram"}
-_DRAFT_NUMBERS = ("n_max", "n_min", "p_min", "gpu_layers")
-_KEYLESS_DRAFT = "draft-(eagle3|dflash|dspark|lilicorr)"
-_DRAFT_FLAGS = {name: f"--spec-draft-{name.replace('_', '-')}" for name in _DRAFT_NUMBERS}
-_DRAFT_FLAGS |= {"gpu_layers": "--spec-draft-ngl", "repo": "--spec-draft-hf"}
-_BY_A_MODEL = ("draft-mtp", "mtp", "draft-simple", "draft-eagle3", "draft-dflash")
-_BY_A_MAP = ("ngram-simple", "ngram-map-k", "ngram-map-k4v")
-_OLDER_DRAFT_FLAGS = {
-    **{
-        f"draft.{end}": dict.fromkeys(_BY_A_MODEL, f"draft.n_{end}")
-        | {"ngram-mod": f"--spec-ngram-mod-n-{end}"}
-        for end in ("max", "min")
-    },
-    **{
-        f"ngram.{name}": {kind: f"--spec-{kind}-{name}" for kind in _BY_A_MAP}
-        for name in ("size-n", "size-m", "min-hits")
-    },
-}
-_OLDER_DRAFT_FLAGS["ngram.size-n"]["ngram-mod"] = "--spec-ngram-mod-n-match"
-_REPO = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*(@\w+)?)(:(?P<tag>[\w.-]+))?")
-_COMMIT = re.compile(r"[0-9a-fA-F]{7,40}")  # no quant's name is such a run of hex digits
-_USUAL_QUANT = "Q4_K_M"  # what llama.cpp takes when none is named
 
 
 def translate(invocation: Invocation) -> Imported:
     out, settings = invocation.out, invocation.settings
     # Each takes its settings away; those that are left are the keys of the same name.
-    steps = _model, _draft, _adapters, _use, _device, _experts, _load_mode, _template, _managed
+    steps = (
+        _model,
+        drafts.translate,
+        _adapters,
+        _use,
+        _device,
+        _experts,
+        _load_mode,
+        _template,
+        _managed,
+    )
     for step in steps:
         step(invocation)
     last = settings.get("sampling.repeat_last_n")
@@ -93,84 +79,16 @@ def _plain(key: str, given: Given) -> object:
         return given.require_truth()
     if key in ("flash_attention", "reasoning") and given.truth is not None:
         return given.truth
-    if key.endswith(("gpu_layers", "flash_attention", "reasoning")):
-        return {"-1": "auto", "-2": "all"}.get(given.value, given.value)
+    if key in ("gpu_layers", "flash_attention", "reasoning"):
+        return spellings.NEGATIVE_NUMBERS.get(given.value, given.value)
     if key == "alias" and "," in given.value:
         return [name.strip() for name in given.value.split(",") if name.strip()]
     return given.value
 
 
-def _source(invocation: Invocation, key: str, repo_setting: str) -> bool:
-    """Set a key from its path or its repository, and say whether a repository was named."""
-    out, settings, mounts = invocation.out, invocation.settings, invocation.mounts
-    path, repo = settings.pop(key, None), settings.pop(repo_setting, None)
-    file = settings.pop(f"{repo_setting}_file", None)
-    if repo and path and key == "draft.model" and path.value[0] != "/":  # a file of that repo
-        file, path = path, None
-    if repo:
-        out.give(key, _from_repo(repo, file, mounts, out), repo)
-        if path:
-            out.warn(path, f"Left out, as the file comes from {repo.place}.")
-    elif path:
-        out.give(key, _from_path(path, mounts, out), path)
-    if file and not repo:
-        out.warn(file, "Left out, as no repository is named.")
-    return bool(repo)
-
-
-def _from_path(given: Given, mounts: Mounts, out: Imported) -> str:
-    return _link(given) or str(mounts.on_host(given, out))
-
-
-def _from_repo(given: Given, file: Given | None, mounts: Mounts, out: Imported) -> str:
-    """The source for `owner/repo:TAG`, where the tag is a quant or a commit."""
-    text = given.value
-    if link := _link(given):
-        return link
-    if text.startswith(("/", ".", "~")) or text.lower().endswith(".gguf"):
-        out.note(given, "This is a path and not a repository, so it is read as a local file.")
-        return _from_path(given, mounts, out)
-    match = _REPO.fullmatch(text)
-    if not match:
-        fix = "Write owner/repo:Q4_K_M, owner/repo:COMMIT, a huggingface.co link or a .gguf path."
-        raise given.refuse(f"{text!r:.80} is not a repository", fix)
-    repo, tag = match["repo"], match["tag"] or ""
-    if _COMMIT.fullmatch(tag):
-        repo, tag = f"{repo}@{tag.lower()}", ""
-    if file:
-        return f"hf://{repo}/{file.value}"
-    if tag not in ("", "latest", "main"):
-        return f"hf://{repo}:{tag}"
-    if "@" in repo and (pinned := _builtin_file(repo)):
-        out.note(given, f"The commit names no file, so this is its {_USUAL_QUANT}: {pinned}")
-        return pinned
-    out.note(
-        given,
-        f"This names no file. If there are several, write {repo}:{_USUAL_QUANT} for the one that "
-        "llama.cpp prefers.",
-    )
-    return f"hf://{repo}"
-
-
-def _link(given: Given) -> str | None:
-    text = re.sub(r"(?<=://)[^/]*@|[?&]token=[^&]*", "", given.value)  # no login is kept
-    if re.match(r"(huggingface|hf)\.co/", text):
-        return f"https://{text}"
-    return text if "://" in text else None
-
-
-def _builtin_file(repo_at_commit: str) -> str | None:
-    """The file that a built-in profile takes from a commit that the shell deployment pins."""
-    for path in sorted(catalog.builtin_dir().glob("*.yaml")):
-        model = str(yamlfile.read(path, CAUSE).values.get("model"))
-        if model.startswith(f"hf://{repo_at_commit}") and _USUAL_QUANT in model:
-            return model
-    return None
-
-
 def _model(invocation: Invocation) -> None:
     out, settings = invocation.out, invocation.settings
-    from_repo = _source(invocation, "model", "repo")
+    from_repo = sources.give(invocation, "model", "repo")
     if "model" not in out.values:
         fix = f"Add -m FILE or -hf REPO. {OR_RUNNING}"
         raise Given("", out.place(())).refuse("no model is named", fix)
@@ -179,7 +97,7 @@ def _model(invocation: Invocation) -> None:
     no_projector = auto and not auto.truth
     if no_projector and (projector := settings.pop("mmproj", None)):
         out.warn(projector, "Left out, as --no-mmproj turns the projector off.")
-    _source(invocation, "mmproj", "mmproj_repo")
+    sources.give(invocation, "mmproj", "mmproj_repo")
     if auto and no_projector:
         out.give("mmproj", None, auto)
     if from_repo and not no_projector and "mmproj" not in out.values:
@@ -191,71 +109,10 @@ def _model(invocation: Invocation) -> None:
         out.note(model, f"`llamadeploy pull PROFILE --from {folder}` adopts what was downloaded.")
 
 
-def _draft(invocation: Invocation) -> None:
-    out, settings = invocation.out, invocation.settings
-    given = settings.pop("draft.type", None) or _implied_draft_type(invocation)
-    named = dict.fromkeys(map(str.strip, given.value.lower().split(","))) if given else {}
-    types = [name for name in named if name not in ("none", "off")]
-    # If there are two, the key goes to the one that has a model and numbers.
-    ours = min((name for name in types if name in _DRAFT_TYPES), key="ngram-mod".__eq__, default="")
-    if given and (others := ",".join(name for name in types if name != ours)):
-        if not all(re.match(rf"ngram-|{_KEYLESS_DRAFT}", name) for name in others.split(",")):
-            fix = "Use draft-mtp, draft-simple, none or another of llama.cpp's types."
-            raise given.refuse(f"a profile can't draft by {others!r:.80}", fix)
-        out.note(given, f"No key has {others}, so it goes to `extra_args`.")
-        invocation.extra_args += [given.but("--spec-type"), given.but(others)]
-    if given and ours:
-        out.give("draft.type", _DRAFT_TYPES[ours], given)
-    _older_draft_flags(invocation, types)
-    if ours not in ("", "ngram-mod"):
-        _source(invocation, "draft.model", "draft.repo")
-    elif any(re.match(_KEYLESS_DRAFT, name) for name in types):
-        _keyless_draft(invocation)
-    for key in (f"draft.{name}" for name in _DRAFT_NUMBERS if ours):
-        if number := settings.pop(key, None):
-            out.give(key, _plain(key, number), number)
-    for key in [key for key in settings if key.startswith(("draft.", "ngram."))]:
-        out.warn(settings.pop(key), "Left out, as no type of draft that uses it is asked for.")
-
-
-def _keyless_draft(invocation: Invocation) -> None:
-    """A draft model of a type that `draft` lacks is given to the server as it was."""
-    out, settings = invocation.out, invocation.settings
-    if file := settings.pop("draft.model", None):
-        path = file.value if "draft.repo" in settings else invocation.mounts.on_host(file, out)
-        out.give("env.LLAMA_ARG_SPEC_DRAFT_MODEL", str(path), file)
-        out.warn(file, "No container will see this draft. Give `up` --runtime native.")
-    for name, flag in _DRAFT_FLAGS.items():
-        if given := settings.pop(f"draft.{name}", None):
-            invocation.extra_args += [given.but(flag), given]
-
-
-def _implied_draft_type(invocation: Invocation) -> Given | None:
-    """With no --spec-type, a draft model is enough, and llama.cpp tells its type by its tensors."""
-    model = invocation.settings.get("draft.model") or invocation.settings.get("draft.repo")
-    if model and (kind := re.search("mtp|dflash|dspark", model.value.lower().split("/")[-1])):
-        invocation.out.warn(model, f"By its name, this is taken to be a draft-{kind[0]} model.")
-        return model.but(f"draft-{kind[0]}")
-    return model and model.but("draft-simple")
-
-
-def _older_draft_flags(invocation: Invocation, types: list[str]) -> None:
-    """Those that once held for every type. Now each type has its own."""
-    settings = invocation.settings
-    for setting, by_type in _OLDER_DRAFT_FLAGS.items():
-        names = [by_type[kind] for kind in types if kind in by_type]
-        if names and (given := settings.pop(setting, None)):
-            for name in names:
-                if name.startswith("--"):
-                    invocation.extra_args += [given.but(name), given]
-                else:
-                    invocation.set(name, given)
-
-
 def _adapters(invocation: Invocation) -> None:
     out, adapters = invocation.out, []
     for given, scale in invocation.adapters:
-        path = _from_path(given, invocation.mounts, out)
+        path = sources.from_path(given, invocation.mounts, out)
         adapters.append({"path": path} if scale is None else {"path": path, "scale": scale})
     if adapters:
         out.give("lora", adapters, invocation.adapters[0][0])
