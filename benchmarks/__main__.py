@@ -29,6 +29,7 @@ CPU_ROWS = {
 }
 GPU_ROWS = {
     "moe": untuned.moe,
+    "mla": untuned.mla,
     "dense": untuned.dense,
     "held-out": untuned.held_out,
     "first-up": untuned.first_up,

@@ -41,8 +41,8 @@ _MOE = (
     Case(MOE, 12_000, ((f"{_IN_RAM} -b 4096 -ub 4096", 23),), bare_goal=5),
     Case(MOE, 6100, ((f"{_IN_RAM} -b 4096 -ub 4096", 36),)),
     Case(MOE, 24_000, (("-np 1 -c 16384 -ub 2048", 0),)),
-    Case(MLA, 12_000, ((f"{_IN_RAM} -b 4096 -ub 4096", 23),)),
 )
+_MLA = (Case(MLA, 12_000, ((f"{_IN_RAM} -b 4096 -ub 4096", 23),)),)
 _DENSE = (Case(DENSE, None, (("-np 16 -c 147456 -ub 1024", 0),), clients=(1, 16)),)
 # No rule was fitted to this shape, so its search is made here.
 _SEARCH = tuple((f"{_IN_RAM} -b {n} -ub {n}", at) for n, at in ((1024, 11), (2048, 12), (4096, 13)))
@@ -152,7 +152,7 @@ def _contests(cases, stage):
         yield from _Contest(stage, case).rows()
 
 
-moe, dense, held_out = (partial(_contests, cases) for cases in (_MOE, _DENSE, _HELD_OUT))
+moe, mla, dense, held_out = (partial(_contests, each) for each in (_MOE, _MLA, _DENSE, _HELD_OUT))
 
 
 def first_up(stage):

@@ -248,6 +248,14 @@ def test_only_the_experts_of_a_profile_that_lets_us_choose_fill_a_card_beyond_th
     assert spare(DENSE) >= 600
 
 
+def test_a_hybrids_slots_take_the_place_of_the_prompt_cache_for_chat_on_a_card():
+    card = machine((H100, 24_000))
+    assert values(MOE, card, "parallel", "cache_ram") == (3, 0)
+    assert (
+        values(f"{MOE} use=agent", card, "cache_ram") == values(DENSE, card, "cache_ram") == (None,)
+    )
+
+
 def test_each_step_down_takes_less_of_the_memory_that_ran_out():
     for spec in (MOE, DENSE, QWEN):
         first = chosen(spec, machine(12288))

@@ -223,7 +223,7 @@ def _falls_short(found: Assessment, values: Values) -> bool:
 
 
 def _load_mode(request: Request, found: Assessment) -> Values:
-    in_ram = found.estimate.parts["weights"][RAM] > sum(request.models.model.inputs.values())
+    in_ram = _weights_in_ram(request, found)
     wanted = request.capacity.dedicated and in_ram and found.pools[-1].leaves_margin
     open_ = request.is_unset("load_mode")
     return {"load_mode": rules.LOAD_MODE_BESIDE_CARD} if wanted and open_ else {}
@@ -244,7 +244,7 @@ def _caches(request: Request, values: Values, found: Assessment) -> Values:
         cache = found.estimate.parts.get("KV cache")
         slot = (cache.total() >> 20) // found.arguments.streams if cache else 0
         wanted["cache_ram"] = max(Arguments.cache_ram, rules.AGENT_CACHED_SLOTS * slot)
-    elif request.is_unset("cache_ram") and values.get("parallel") in rules.LARGE_CARD_SLOTS:
+    elif request.is_unset("cache_ram") and _slots_hold_chats(request, values, found):
         wanted["cache_ram"] = 0
     if wanted:
         found = _assessed(request, values | wanted).assessment or found
@@ -253,6 +253,16 @@ def _caches(request: Request, values: Values, found: Assessment) -> Values:
         fewest = min(rules.FEWEST_CHECKPOINTS, found.arguments.context_checkpoints)
         limits["context_checkpoints"] = max(limits["context_checkpoints"], fewest)
     return wanted | {key: value for key, value in limits.items() if request.is_open(key)}
+
+
+def _slots_hold_chats(request: Request, values: Values, found: Assessment) -> bool:
+    slots = values.get("parallel") or 1
+    on_gpu = request.capacity.dedicated and not _weights_in_ram(request, found)
+    return slots in rules.LARGE_CARD_SLOTS or (slots > 1 and on_gpu and request.models.model.hybrid)
+
+
+def _weights_in_ram(request: Request, found: Assessment) -> bool:
+    return found.estimate.parts["weights"][RAM] > sum(request.models.model.inputs.values())
 
 
 def _without_defaults(request: Request, values: Mapping[str, object]) -> Values:

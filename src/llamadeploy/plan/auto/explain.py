@@ -182,7 +182,7 @@ def _chosen(choice: Choice, arguments: Arguments, key: str) -> str:
         useful = "as many as have a useful context between them"
         return useful if "context" in values else "more would take memory that is not spare"
     if key == "cache_ram" and key in values and not profile.cache_ram:
-        many = arguments.slots > rules.SLOTS
+        many = arguments.slots > 1 and bool(choice.request.capacity.cards)
         return "the slots themselves hold the conversations" if many else "no RAM is spare for it"
     if key == "cache_ram" and arguments.cache_ram > Arguments.cache_ram:
         return f"room for {rules.AGENT_CACHED_SLOTS} full slots, so that a turn survives"

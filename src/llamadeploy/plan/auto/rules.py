@@ -54,7 +54,9 @@ LOAD_MODE_BESIDE_CARD = "none"
 # `gpu_sampling` is chosen for chat. Measured: it takes 10% off the MoE's time and 7% off the dense.
 
 # The prompt cache. An agent's holds this many full slots, so that a side request costs no turn.
-# Many slots for chat need none, and saving a slot to it delayed the next request by 0.4 s.
+# Many slots for chat need none, and saving a slot to it delayed the next request by 0.4 s. Nor
+# do a few that share a hybrid model's context on a card: saving took 5% of the MoE's time, and
+# leaving the other slots' tokens in its few layers of attention took 1%.
 AGENT_CACHED_SLOTS = 2
 FEWEST_CHECKPOINTS = 2  # with none, a hybrid model reads the whole prompt again at each turn
 
