@@ -26,4 +26,4 @@ def test_a_plain_typo_still_gets_the_near_command(cli):
 def test_the_advice_names_real_commands_and_hides_none():
     ours = typer.main.get_command(make_app()).commands.keys()
     named = set(re.findall(r"`llamadeploy ([a-z]+)", " ".join(ADVICE.values())))
-    assert named - {"restart"} <= ours and ours.isdisjoint(ADVICE)
+    assert named <= ours and ours.isdisjoint(ADVICE)

@@ -23,7 +23,9 @@ __all__ = [
     "down",
     "load",
     "load_settings",
+    "ls",
     "plan",
+    "restart",
     "rollback",
     "status",
     "switch",
@@ -34,7 +36,8 @@ __all__ = [
 sys.meta_path.append(old_paths.Finder())
 
 if TYPE_CHECKING:
-    from llamadeploy.deploy.lifecycle import down, rollback, status, switch, up, verify
+    from llamadeploy.deploy.lifecycle import down, restart, rollback, status, switch, up, verify
+    from llamadeploy.deploy.listing import ls
     from llamadeploy.deploy.memory_plan import MemoryPlan
     from llamadeploy.deploy.memory_plan import plan_memory as plan
     from llamadeploy.deploy.results import Status
@@ -45,7 +48,8 @@ if TYPE_CHECKING:
     from llamadeploy.settings import Settings, load_settings
 else:
     _MODULES = {
-        "deploy.lifecycle": ("up", "switch", "rollback", "status", "verify", "down"),
+        "deploy.lifecycle": ("up", "switch", "restart", "rollback", "status", "verify", "down"),
+        "deploy.listing": ("ls",),
         "deploy.memory_plan": ("MemoryPlan",),
         "deploy.results": ("Status",),
         "deploy.state.records": ("Proof",),

@@ -86,6 +86,9 @@ PROVISION_MAY_MEND = NO_ENGINE | {
     "toolkit-missing",
 }
 
+# Found by a dry run of `apply`, these mean that the file must be mended before anything is touched.
+IN_THE_FILE = frozenset({"model-missing", "port-in-use", "quant-ambiguous"})
+
 # Starting the same server again would meet these again.
 NEW_PODS_WOULD_NOT_MEND = NO_CLUSTER | {"unschedulable", "image-not-found"}
 ENDS_EVERY_TRIAL = frozenset({"server-stuck", DOCKER_NOT_RUNNING, DISK_FULL})

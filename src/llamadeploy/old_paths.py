@@ -31,6 +31,7 @@ _MOVED = {
     "deploy.records": "deploy.state.records",
     "deploy.router.choose": "deploy.local.router.switch",
     "deploy.router.lifecycle": "deploy.router_lifecycle",
+    "deploy.router.lifecycle:dry_run": "old_paths:_router_dry_run",
     "deploy.router.lifecycle:switch": "old_paths:_router_switch",
     "deploy.settle:settle": "deploy.local.backend:recovered",
     "deploy.state:Deployment": "deploy.local.deployment:LocalDeployment",
@@ -153,6 +154,11 @@ def _earlier(deployment: Any) -> Any:
     backend = _get("deploy.local.backend:LocalBackend")(settings, _get("report:SILENT"))
     change = _get("deploy.lifecycle:change_back")(backend)
     return change.plan, change.options
+
+
+def _router_dry_run(*given: Any, **options: Any) -> Any:
+    preview = _get("deploy.router_lifecycle:preview")(*given, **options)
+    return preview.plan, preview.details["preset"]
 
 
 def _router_switch(wanted: Any, settings: Any, reporter: Any = None) -> Any:

@@ -4,6 +4,7 @@ import ipaddress
 import os
 import re
 import shutil
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -151,6 +152,24 @@ class ClusterChoices(BaseModel):
     pull_secret: ObjectName | None = None
 
 
+@dataclass(frozen=True)
+class Allowance:
+    """The memory that one deployment may take, in place of what is free."""
+
+    gpu_mib: dict[int, int]  # by the GPU's index
+    ram_mib: int
+    may_grow: bool = True  # else it takes no more than a useful context needs
+
+
+@dataclass(frozen=True)
+class Declared:
+    """Marks the settings of an entry in a file. They are whole, so no earlier option is kept."""
+
+    file: str
+    allowance: Allowance | None = None
+    leaving: frozenset[str] = frozenset()  # deployments that will have given up their ports
+
+
 class Settings(Choices, ClusterChoices):
     """Every setting. Made directly, it holds only what it is given; see `load_settings`."""
 
@@ -171,6 +190,16 @@ class Settings(Choices, ClusterChoices):
     host_groups: dict[str, Annotated[tuple[str, ...], BeforeValidator(_listed)]] = {}
     # Which of the above came from the command line: only those move a running deployment.
     explicit: frozenset[str] = frozenset()
+    _declared: Declared | None = None
+
+    @property
+    def declared(self) -> Declared | None:
+        return self._declared
+
+    def declaring(self, declared: Declared) -> "Settings":
+        copy = self.model_copy()
+        copy._declared = declared
+        return copy
 
     @field_validator("profile_dirs", mode="before")
     @classmethod
@@ -215,18 +244,24 @@ class _FromSources(Settings, BaseSettings):
 
 def load_settings(**options: Any) -> Settings:
     """Options over LLAMADEPLOY_* variables over the config file. None means not given."""
-    given = {key: value for key, value in options.items() if value not in (None, (), [])}
-    options = {**given, "explicit": given.keys()}
+    places: dict[userfile.Key, str] = {(key,): f"--{key.replace('_', '-')}" for key in options}
+    return settings_with(userfile.Document(options, places))
+
+
+def settings_with(options: userfile.Document, cause: str = "invalid-config") -> Settings:
+    """The same, for options that were written in a file."""
+    given = {key: value for key, value in options.values.items() if value not in (None, (), [])}
+    whole: dict[str, Any] = {**given, "explicit": given.keys()}
     try:
-        found = _FromSources(**options)
+        found = _FromSources(**whole)
     except ValidationError as error:
         document = _read_config()  # the error knows the key, but not where it was set
         for key, text in _Variables(_FromSources)().items():
             document.put(key, text, _variable(key))
         for key, value in given.items():
-            document.put(key, value, f"--{key.replace('_', '-')}")
+            document.put(key, value, options.place((key,)))
         hint = "docs/commands.md lists the settings."
-        raise userfile.explain(error, Settings, document, "invalid-config", hint) from error
+        raise userfile.explain(error, Settings, document, cause, hint) from error
     return Settings.model_construct(found.model_fields_set, **dict(found))
 
 

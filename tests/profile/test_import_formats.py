@@ -22,7 +22,8 @@ from llamadeploy.ops.remote.agent.wire import PLACEHOLDER
 from llamadeploy.ops.remote.profiles import pack
 from llamadeploy.ops.remote.uploads import Uploads
 from llamadeploy.plan import dialect, render
-from llamadeploy.profile.imports import formats, mounts, running, spellings, written
+from llamadeploy.profile.deployments.read import read as read_deployments
+from llamadeploy.profile.imports import formats, mounts, running, spellings
 from llamadeploy.profile.imports.setup import Setup
 from llamadeploy.profile.loader import Loaded, load
 from llamadeploy.profile.schema import Profile
@@ -123,14 +124,18 @@ services:
         **{"port": 9002, "bind": "0.0.0.0"},
     }
     assert "does not choose GPUs" in said(setup) and "page" not in said(setup)
-    first, second = written.write(setup, tmp_path / "out")
-    assert second.command == f"llamadeploy up {tmp_path}/out/embed.yaml --name embed"
-    assert load(str(first.profiles[0])).profile.context == 2048
-    assert SECRET not in second.profiles[0].read_text()
-    first.profiles[0].write_text("edited")
-    with pytest.raises(InvalidInput, match="Nothing was written"):
-        written.write(setup, tmp_path / "out")
-    assert first.profiles[0].read_text() == "edited"
+    (file := tmp_path / "llamadeploy.yaml").write_text(setup.as_file()[1])
+    first, second = read_deployments(file).entries
+    assert (second.name, second.settings.port, second.settings.bind) == ("embed", 9002, "0.0.0.0")
+    assert first.models[0].profile.context == 2048 and SECRET not in file.read_text()
+
+
+def test_services_that_publish_no_port_get_one_each_in_the_file(read):
+    service = "{image: ghcr.io/ggml-org/llama.cpp:server, command: -hf a/b:Q8_0}"
+    setup = read(f"services:\n  One: {service}\n  two: {service}\n")
+    values, text = setup.as_file()
+    ports = {name: entry["port"] for name, entry in values["deployments"].items()}
+    assert ports == {"one": 8080, "two": 8089} and "# warning: two gets port 8089" in text
 
 
 def test_a_unit_with_its_drop_in_and_its_file_of_variables(read, tmp_path):

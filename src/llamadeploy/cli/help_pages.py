@@ -6,7 +6,8 @@ from typing import Any
 from llamadeploy.cli import options
 
 _COMMANDS = {
-    "Serve": ("up", "switch", "upgrade", "rollback", "down", "router"),
+    "Serve": ("up", "switch", "upgrade", "restart", "rollback", "down", "router"),
+    "Keep a machine in one file": ("apply", "export"),
     "Use it": ("chat", "connect", "launch"),
     "Check on it": ("ls", "status", "logs", "verify", "diagnose", "watchdog"),
     "Manage a running server": ("key", "slots", "bench", "tune"),
@@ -25,6 +26,8 @@ _EXAMPLES = {
     "up": ("up qwen", "up ./model.gguf --set context=16384", "up qwen --bind 0.0.0.0 --gateway"),
     "switch": ("switch gemma4-e2b",),
     "upgrade": ("upgrade --dry-run", "upgrade", "upgrade --server-bin ./build/bin/llama-server"),
+    "apply": ("apply --dry-run", "apply", "apply boxes.yaml --prune", "apply --check"),
+    "export": ("export > llamadeploy.yaml",),
     "router": ("router qwen gemma4-e2b", "router list"),
     "chat": ("chat", "chat 'Review this' < change.diff", "chat --image cat.png 'What is this?'"),
     "connect": ("connect opencode", "connect continue --url http://gpu.lan:8089 --key-name laptop"),

@@ -1,4 +1,4 @@
-"""up, switch, rollback, down and verify."""
+"""up, switch, restart, rollback, down and verify."""
 
 from functools import partial
 from typing import Annotated
@@ -42,6 +42,25 @@ def _serve(
     else:
         up = partial(lifecycle.up, *given, switch=switch, force=force)
         views.show_proven(provision.if_needed(up, settings, yes=yes, fresh=not switch), as_json)
+
+
+@app.command()
+@options.with_settings(options.DEPLOYMENT)
+def restart(
+    context: typer.Context,
+    *,
+    yes: options.Yes = False,
+    dry_run: options.DryRun = False,
+    as_json: options.Json = False,
+) -> None:
+    """Start a deployment again as it was, even after `down`."""
+    from llamadeploy.deploy import lifecycle
+
+    settings = options.settings_from(context)
+    if dry_run:
+        views.show_preview(lifecycle.preview_restart(settings), as_json)
+    else:
+        views.show_proven(lifecycle.restart(settings, output.reporter), as_json)
 
 
 @app.command()

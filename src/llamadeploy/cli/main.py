@@ -17,14 +17,15 @@ from llamadeploy.errors import Interrupted, InvalidInput, as_failure
 
 # The modules of this package that hold commands.
 _MODULES = (
-    "bench", "bundle", "chat", "clients", "diagnose", "doctor", "images", "key", "lifecycle",
-    "listing", "plan", "profiles", "provision", "render", "router", "slots", "status", "storage",
-    "tune", "uninstall", "upgrade", "watchdog",
+    "apply", "bench", "bundle", "chat", "clients", "diagnose", "doctor", "images", "key",
+    "lifecycle", "listing", "plan", "profiles", "provision", "render", "router", "slots", "status",
+    "storage", "tune", "uninstall", "upgrade", "watchdog",
 )  # fmt: skip
 # These act on no machine. All others get --host, and need not know of it.
 _NO_HOST = ("targets", "schema", "import")
 # These run here, and use --host only to find the server.
 _CLIENTS = ("connect", "launch", "chat")
+_RUN_HERE = (*_CLIENTS, "apply")  # which sends each host its own entries
 
 
 def make_app() -> typer.Typer:
@@ -89,7 +90,7 @@ def _divert(context: Any, _: object, names: list[str] | None) -> None:
 
             sys.exit(run(context, hosts))
 
-    if hosts and context.command.name not in _CLIENTS:
+    if hosts and context.command.name not in _RUN_HERE:
         context.command.callback = elsewhere
 
 

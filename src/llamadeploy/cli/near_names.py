@@ -10,7 +10,7 @@ from llamadeploy.errors import Failure, InvalidInput, suggest
 _MAY_BE_NEW = ("up", "router up", "plan", "render", "pull")
 # Given this parameter, the command needs no deployment.
 _IN_ITS_PLACE = {"diagnose": "file", "bench": "url", "tune": "profile"}
-_ALL_BY_DEFAULT = ("watchdog run",)
+_ALL_BY_DEFAULT = ("watchdog run", "export")
 
 
 def attach(context: Any, _: object, name: str | None) -> str | None:

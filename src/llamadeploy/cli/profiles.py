@@ -2,7 +2,6 @@
 
 import json
 import sys
-from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -116,31 +115,24 @@ def import_profile(
             "--running", help="Read a running server. Of several, name its process id or container."
         ),
     ] = False,
-    into: Annotated[
-        str, typer.Option(metavar="DIR", help="Where the profiles go, if there are several.")
-    ] = "imported",
     as_json: options.Json = False,
 ) -> None:
-    """Make a profile from the way that you run llama-server or Ollama now."""
-    from llamadeploy.profile.imports import written
-    from llamadeploy.support import paths
-
+    """Make a profile from the way that you run llama-server or Ollama now, or a file of several."""
     setup = _read_setup(file, command, running=running)
     setup.warn_of_missing_files()
-    # The notes are in the profiles, as here they would bury the warnings.
+    if imported := setup.only():
+        result, text = {"profile": imported.values}, imported.as_yaml()
+    else:
+        result, text = setup.as_file()
+    # The notes are in the text, as here they would bury the warnings.
     for warning in setup.warnings:
         output.reporter.warn(warning)
-    result: dict[str, object]
-    if imported := setup.only():
-        text = imported.as_yaml()
-        result = {"profile": imported.values, "yaml": text}
-    else:
-        deployments = written.write(setup, paths.expand(into))
-        output.reporter.step(f"Wrote {len(setup.models)} profiles to {into}. To serve them, run:")
-        text = "".join(f"{each.command}\n" for each in deployments)
-        result = {"deployments": [asdict(each) for each in deployments]}
+    if not imported:
+        output.reporter.step("It has several models. Save this as llamadeploy.yaml, and `apply` it")
     if as_json:
-        output.json_result({**result, "warnings": setup.warnings, "notes": setup.notes})
+        output.json_result(
+            result | {"yaml": text, "warnings": setup.warnings, "notes": setup.notes}
+        )
     else:
         output.verbatim(text)
 

@@ -42,7 +42,12 @@ def up(
     ] = None,
     sleep_idle: Annotated[
         int | None,
-        typer.Option(metavar="SECONDS", min=1, help="Free a model's memory when it has been idle."),
+        typer.Option(
+            metavar="SECONDS",
+            min=1,
+            max=2**31 - 1,
+            help="Free a model's memory when it has been idle.",
+        ),
     ] = None,
     overrides: options.Overrides = None,
     use: options.Use = None,
@@ -55,20 +60,18 @@ def up(
 ) -> None:
     """Serve the profiles, and prove that each answers. --set applies to them all."""
     from llamadeploy.deploy import router_lifecycle
-    from llamadeploy.deploy.local.prepare.dry_run import describe
 
     settings = options.settings_from(context)
     overrides = options.with_use(overrides, use)
-    overrides += [f"sleep_idle={sleep_idle}"] if sleep_idle else []
     loaded = [options.load_profile(spec, overrides, settings) for spec in profiles]
     given = (loaded, settings, output.reporter)
+    own: dict[str, Any] = {"models_max": models_max, "sleep_idle": sleep_idle, "force": force}
     if dry_run:
-        plan, preset = router_lifecycle.dry_run(*given, models_max=models_max, force=force)
-        views.show_preview(describe(plan), as_json, models_max=plan.models_max, preset=preset)
+        views.show_preview(preview := router_lifecycle.preview(*given, **own), as_json)
         if not as_json:
-            output.result(f"\n{preset.rstrip()}")
+            output.result(f"\n{preview.details['preset']}".rstrip())
     else:
-        start = partial(router_lifecycle.up, *given, models_max=models_max, force=force)
+        start = partial(router_lifecycle.up, *given, **own)
         views.show_proven(provision.if_needed(start, settings, yes=yes), as_json)
 
 

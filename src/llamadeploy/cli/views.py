@@ -22,13 +22,17 @@ _REQUESTS: dict[str, tuple[str, dict[str, Any]]] = {
 }
 
 
-def show_preview(preview: "Preview", as_json: bool, **more: object) -> None:
+def show_preview(preview: "Preview", as_json: bool) -> None:
+    changes = preview.differences
     if as_json:
         plan = preview.plan
         as_in_status = {"profile": plan.profile, "url": preview.url, "device": plan.device.kind}
-        output.json_result({"running": False, **as_in_status, **more, **preview.details})
-    else:
-        output.table(preview.rows)
+        compared = {} if changes is None else {"changes": [each.model_dump() for each in changes]}
+        output.json_result({"running": False, **as_in_status, **compared, **preview.details})
+        return
+    rows = [("Would change", str(change)) for change in changes or ()]
+    same = [("Would change", "nothing that was asked for")] * (changes is not None and not rows)
+    output.table([*preview.rows, *rows, *same])
 
 
 def show_proven(found: "Status", as_json: bool, model: "RoutedModel | None" = None) -> None:

@@ -51,7 +51,7 @@ def choose(settings: Settings, *, fresh: bool = False) -> str:
     asked = _asked_for(settings)
     insists = bool({"runtime", "server_bin"} & settings.explicit) and settings.runtime != "auto"
     if chosen := running_on(settings.name):
-        if chosen != asked and (insists or (fresh and asked != LOCAL)):
+        if chosen != asked and (insists or settings.declared or (fresh and asked != LOCAL)):
             raise InvalidInput(
                 "invalid-usage",
                 f"The deployment `{settings.name}` runs on {backends()[chosen].place}.",

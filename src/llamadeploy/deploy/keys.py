@@ -145,7 +145,7 @@ def _change(
                 reporter.warn("The server restarts. With --gateway, clients would not notice.")
             release = _with_auth(serving, deployment, reporter)
             change = Change(release.plan, release.options, keys=secrets, once_proven=hand_over)
-            transaction.replace(backend, change, keep_previous=True)
+            transaction.replace(backend, change, serving.inputs, keep_previous=True)
         else:
             hand_over()
             deployment.keys.write(secrets)

@@ -4,13 +4,15 @@ Settings that are left out are read from the environment and the config file.
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from llamadeploy import causes, old_paths
-from llamadeploy.deploy import transaction
+from llamadeploy.deploy import asked, transaction
 from llamadeploy.deploy.backend import AnyBackend, Backend, ChangeT
 from llamadeploy.deploy.choose_backend import backend_for, forget_others
 from llamadeploy.deploy.results import Preview, Status
+from llamadeploy.deploy.state.inputs import Inputs
 from llamadeploy.errors import Failure
 from llamadeploy.profile.loader import Loaded, load_and_report
 from llamadeploy.report import SILENT, Reporter
@@ -38,7 +40,8 @@ def up(
     with transaction.locked(backend):
         if not (switch and backend.switch_in_place(loaded)):
             loaded = load_and_report(loaded, backend.settings, reporter)
-            transaction.serve(backend, backend.prepare(loaded, switch=switch, force=force))
+            inputs = asked.record([loaded], backend.settings, backend.deployment.read().serving)
+            serve(backend, backend.prepare(loaded, switch=switch, force=force), inputs)
             forget_others(backend.deployment)
         return backend.status()
 
@@ -54,11 +57,29 @@ def switch(
     return up(loaded, settings, reporter, switch=True, force=force)
 
 
+def restart(settings: Settings | None = None, reporter: Reporter = SILENT) -> Status:
+    """Start the deployment again just as it was, even after `down`, and prove it."""
+    backend = backend_for(settings, reporter)
+    change_again(backend)  # first, so that a mistyped name leaves no folder behind
+    with transaction.locked(backend):
+        transaction.replace(
+            backend, change_again(backend), backend.deployment.read().current.inputs
+        )
+        backend.start_at_boot(backend.settings.start_at_boot)
+        return backend.status()
+
+
 def rollback(settings: Settings | None = None, reporter: Reporter = SILENT) -> Status:
     """Go back to what served before the last change, and prove it."""
     backend = backend_for(settings, reporter)
     with transaction.locked(backend):
-        transaction.replace(backend, change_back(backend))
+        change, state = change_back(backend), backend.deployment.read()
+        inputs = state.previous.inputs
+        if (
+            inputs and state.current.inputs
+        ):  # the file that it belongs to stays, as its address does
+            inputs = inputs.model_copy(update={"file": state.current.inputs.file})
+        transaction.replace(backend, change, inputs)
         backend.start_at_boot(backend.settings.start_at_boot)
         return backend.status()
 
@@ -128,7 +149,15 @@ def preview_up(
 ) -> Preview:
     """Say what `up` would do."""
     backend = backend_for(settings, reporter, fresh=not switch)
-    return backend.describe(backend.dry_run(loaded, switch=switch))
+    preview = backend.describe(backend.dry_run(loaded, switch=switch))
+    inputs = asked.record([loaded], settings, backend.deployment.read().serving)
+    return compared(backend, preview, inputs)
+
+
+def preview_restart(settings: Settings) -> Preview:
+    """Say what `restart` would do."""
+    backend = backend_for(settings)
+    return backend.describe(change_again(backend))
 
 
 def preview_rollback(settings: Settings) -> Preview:
@@ -140,6 +169,29 @@ def preview_rollback(settings: Settings) -> Preview:
 def preview_down(settings: Settings) -> Status:
     """Say what `down` would stop. Unlike `status`, this does not undo a switch that was cut off."""
     return backend_for(settings).status()
+
+
+def serve(backend: Backend[Any, ChangeT], change: ChangeT, inputs: Inputs) -> None:
+    """The end of `up`, for one model or for a router."""
+    plan = backend.describe(change).plan
+    asked.warn_of_losses(backend.deployment, inputs, plan, backend.settings, backend.reporter)
+    transaction.serve(backend, change, inputs)
+
+
+def compared(backend: AnyBackend, preview: Preview, inputs: Inputs) -> Preview:
+    """The end of its dry run."""
+    plan, settings = preview.plan, backend.settings
+    asked.warn_of_losses(backend.deployment, inputs, plan, settings, backend.reporter)
+    if not (serving := backend.deployment.read().serving):
+        return preview
+    return replace(preview, differences=asked.differences(serving, inputs, plan, settings))
+
+
+def change_again(backend: Backend[Any, ChangeT]) -> ChangeT:
+    """The change that a restart makes."""
+    if not (current := backend.deployment.read().current):
+        raise backend.deployment.not_running()
+    return backend.go_back(current, current)
 
 
 def change_back(backend: Backend[Any, ChangeT]) -> ChangeT:

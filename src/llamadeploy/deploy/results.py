@@ -1,13 +1,16 @@
 """What the lifecycle returns: the status of a deployment, or the preview of a change to it."""
 
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any, Literal
 
+from pydantic import JsonValue
+
 from llamadeploy.deploy.state.folder import Deployment
-from llamadeploy.deploy.state.records import AnyState, Proof
+from llamadeploy.deploy.state.records import AnyState, Proof, Release
 from llamadeploy.deploy.state.watchdog_events import Event
 from llamadeploy.host.usage import Usage
 from llamadeploy.image.advisories import Advisory, affecting
@@ -85,6 +88,23 @@ class Status(Frozen):
         return None
 
 
+class Difference(Frozen):
+    """One key that a change would give another value. None is unset."""
+
+    key: str
+    old: JsonValue
+    new: JsonValue
+
+    def __str__(self) -> str:
+        return f"{self.key}: {in_words(self.old)} -> {in_words(self.new)}"
+
+
+def in_words(value: JsonValue, unset: str = "unset") -> str:
+    if value is None:
+        return unset
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
 @dataclass(frozen=True)
 class Preview:
     """What a change would do."""
@@ -93,6 +113,7 @@ class Preview:
     url: str
     rows: Sequence[Row]
     details: Mapping[str, object]  # for --json
+    differences: Sequence[Difference] | None = None  # None: nothing serves to differ from
 
 
 def status_fields(
@@ -134,7 +155,7 @@ def status_fields(
         }
     fields |= live
     if state.serving:
-        fields["warnings"] = (*live.get("warnings", ()), *_warnings(state.serving.plan, served))
+        fields["warnings"] = (*live.get("warnings", ()), *_warnings(state.serving, served))
     if state.serving and (fault := state.serving.latest_proof.fault) and not live.get("problem"):
         again = f"`{deployment.command('verify')}` tries again, and `up` starts it afresh."
         fields["problem"] = f"Its last proof failed. {fault.message} {again}"
@@ -167,8 +188,12 @@ def served_models(plan: Plan, proof: Proof, contexts: Mapping[str, int]) -> tupl
     return tuple(served)
 
 
-def _warnings(plan: Plan, served: Sequence[ServedModel]) -> Iterator[str]:
-    for model, part in zip(served, plan.parts, strict=True):
+def _warnings(release: Release, served: Sequence[ServedModel]) -> Iterator[str]:
+    if inputs := release.inputs:
+        again = "apply" if inputs.file else "router" if release.plan.models else "up"
+        for path in inputs.changed_profiles():
+            yield f"{path} has changed since it was deployed. Run `{again}` again to take that up."
+    for model, part in zip(served, release.plan.parts, strict=True):
         if model.unproven:
             yield f"{model.name} is unproven: with `probes: []`, nothing checks its answers."
         if part.expectations.use == "agent" and model.context and model.context < _AGENTS_CONTEXT:

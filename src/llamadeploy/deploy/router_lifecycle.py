@@ -1,17 +1,21 @@
 """`router`, with its `load`, `unload` and `list`. Only this machine runs routers."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
-from llamadeploy.deploy import transaction
+from llamadeploy.deploy import asked, lifecycle
 from llamadeploy.deploy.choose_backend import require_local
-from llamadeploy.deploy.local.backend import locked, recovered
+from llamadeploy.deploy.local.backend import LocalBackend, locked, recovered
 from llamadeploy.deploy.local.deployment import Context, LocalDeployment
+from llamadeploy.deploy.local.prepare.dry_run import describe
+from llamadeploy.deploy.local.prepare.notices import say_kept_options
 from llamadeploy.deploy.local.prepare.steps import resolve_setup
 from llamadeploy.deploy.local.router import switch
 from llamadeploy.deploy.local.router.models import Models
 from llamadeploy.deploy.local.router.prepare import Preparation
 from llamadeploy.deploy.local.router.shared_keys import common_profile
-from llamadeploy.deploy.results import Status
+from llamadeploy.deploy.results import Preview, Status
+from llamadeploy.deploy.state.inputs import Inputs
 from llamadeploy.deploy.state.records import Proof
 from llamadeploy.plan.plan import Frozen, Plan, RoutedModel
 from llamadeploy.profile.loader import Loaded
@@ -40,31 +44,60 @@ def up(
     reporter: Reporter = SILENT,
     *,
     models_max: int | None = None,
+    sleep_idle: int | None = None,
     force: bool = False,
 ) -> Status:
     """Serve the profiles on one port, and prove each. On a failure, what served serves again."""
     require_local(settings, "router")
     common = common_profile(profiles, settings, reporter)
     with locked(settings, reporter) as backend:
+        profiles, inputs = _with_options(backend, profiles, models_max, sleep_idle)
         resolved, setup = backend.set_up(common, switch=False)
-        checked = Preparation(backend.context, profiles, setup, models_max, force).check()
-        transaction.serve(backend, backend.change_to(checked, resolved, force=force))
+        checked = Preparation(backend.context, profiles, setup, inputs.models_max, force).check()
+        lifecycle.serve(backend, backend.change_to(checked, resolved, force=force), inputs)
         return backend.status()
 
 
-def dry_run(
+def preview(
     profiles: Sequence[Loaded],
     settings: Settings,
     reporter: Reporter = SILENT,
     *,
     models_max: int | None = None,
+    sleep_idle: int | None = None,
     force: bool = False,
-) -> tuple[Plan, str]:
-    """The plan that `up` would run, and its preset."""
+) -> Preview:
+    """Say what `up` would do. The details have the router's `preset`."""
     require_local(settings, "router")
-    context = Context(LocalDeployment(settings.name), settings, reporter)
-    _, setup = resolve_setup(context, common_profile(profiles, settings, reporter), switch=False)
-    return Preparation(context, profiles, setup, models_max, force).dry_run()
+    backend = LocalBackend(settings, reporter)
+    common = common_profile(profiles, settings, reporter)
+    profiles, inputs = _with_options(backend, profiles, models_max, sleep_idle)
+    _, setup = resolve_setup(backend.context, common, switch=False)
+    plan, preset = Preparation(backend.context, profiles, setup, inputs.models_max, force).dry_run()
+    found = describe(plan)
+    details = {"models_max": plan.models_max, "preset": preset, **found.details}
+    return lifecycle.compared(backend, replace(found, details=details), inputs)
+
+
+def _with_options(
+    backend: LocalBackend,
+    profiles: Sequence[Loaded],
+    models_max: int | None,
+    sleep_idle: int | None,
+) -> tuple[Sequence[Loaded], Inputs]:
+    """Apply the router's own options, which stay until `down` as any other does."""
+    serving = backend.deployment.read().serving
+    options = {"models_max": models_max, "sleep_idle": sleep_idle}
+    if serving and serving.inputs and not backend.settings.declared:
+        overridden = {key[0] for each in profiles for key in each.overridden}
+        unsaid = {key for key, value in options.items() if not value} - overridden
+        kept = serving.inputs.model_dump(include=unsaid, exclude_none=True)
+        say_kept_options(kept, backend.reporter)
+        options |= kept
+    if seconds := options["sleep_idle"]:
+        asleep = [each.profile.model_copy(update={"sleep_idle": seconds}) for each in profiles]
+        profiles = [replace(each, profile=p) for each, p in zip(profiles, asleep, strict=True)]
+    return profiles, asked.record(profiles, backend.settings, serving, **options)
 
 
 def find_model(

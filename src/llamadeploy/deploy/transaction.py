@@ -12,6 +12,7 @@ from llamadeploy import causes
 from llamadeploy.deploy import crash_guard
 from llamadeploy.deploy.backend import AnyBackend, Backend, ChangeT
 from llamadeploy.deploy.state.folder import Deployment
+from llamadeploy.deploy.state.inputs import Inputs
 from llamadeploy.deploy.state.records import AnyState
 from llamadeploy.errors import Failure, Interrupted, InvalidInput, as_failure
 
@@ -24,18 +25,22 @@ def locked(backend: AnyBackend) -> Iterator[None]:
         yield
 
 
-def serve(backend: Backend[Any, ChangeT], change: ChangeT) -> None:
+def serve(backend: Backend[Any, ChangeT], change: ChangeT, inputs: Inputs | None) -> None:
     """Put a change into service. If it serves already, it is only proven again."""
     serving = backend.deployment.read().serving
     if serving and (release := backend.reuse(change, serving)):
-        backend.deployment.update(current=release)
+        backend.deployment.update(current=release.model_copy(update={"inputs": inputs}))
     else:
-        replace(backend, change)
+        replace(backend, change, inputs)
     backend.start_at_boot(backend.settings.start_at_boot)
 
 
 def replace(
-    backend: Backend[Any, ChangeT], change: ChangeT, *, keep_previous: bool = False
+    backend: Backend[Any, ChangeT],
+    change: ChangeT,
+    inputs: Inputs | None = None,
+    *,
+    keep_previous: bool = False,
 ) -> None:
     """Start a change in place of what serves, which becomes the target of a rollback.
 
@@ -46,7 +51,7 @@ def replace(
     deployment.reserve.claim()
     with backend.switching(change):
         with undone_on_failure(backend, before):
-            release = backend.apply(change)
+            release = backend.apply(change).model_copy(update={"inputs": inputs})
             repeats = before.current and release.repeats(before.current)
             if before.current and repeats and (slower := release.proof.slowdown(before.current)):
                 backend.reporter.warn(f"{slower} That is now the speed to hold it against.")

@@ -7,13 +7,14 @@ docker-desktop: Docker Desktop has no GPU for containers, except on Windows with
 docker-installing: JetPack's own service is replacing Docker in the background.
 docker-remote: DOCKER_HOST or Docker's context names another machine, which can't mount this one's weights.
 download-failed: A llama.cpp archive is missing, was cut short, or its server can't be reached.
+drift: "`apply --check` found deployments that differ from their file."
 driver-not-loaded: NVIDIA's driver is installed, but its kernel module is not loaded.
 engine-error: Docker refused a request, or was restarted in mid-switch.
 file-changed: A file that the running server opened has been changed or replaced since.
 file-error: A file could not be read or written.
 internal-error: A bug in llamadeploy. LLAMADEPLOY_DEBUG=1 shows the traceback.
 interrupted: Ctrl-C or a signal ended the command.
-invalid-config: The config file is wrong, or a variable is, such as a LLAMADEPLOY_ one, HF_ENDPOINT or SSL_CERT_FILE.
+invalid-config: The config file or a file of deployments is wrong, or a variable is, such as a LLAMADEPLOY_ one, HF_ENDPOINT or SSL_CERT_FILE.
 invalid-profile: The profile is missing or wrong.
 invalid-usage: The command line is wrong.
 jetpack-too-old: The Jetson runs JetPack 5 or older.

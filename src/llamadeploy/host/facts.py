@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from llamadeploy.errors import Failure
+from llamadeploy.settings import Allowance
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class Host:
     memlock_bytes: int | None = None  # what a child process may lock; None is no limit
     lacks_raw_table: bool = False  # of iptables, as JetPack 6's kernel does
     efficiency_cores: int = 0  # of `cores`
+    allowance: Allowance | None = None  # where deployments are planned together
 
     @property
     def has_nvidia_hardware(self) -> bool:

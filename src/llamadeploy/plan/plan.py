@@ -143,6 +143,7 @@ class Footprint(Frozen):
     cpu_expert_layers: int | None = None  # what `experts: auto` came to
     tensor_split: tuple[int, ...] = ()  # the layers that it gave to each of several GPUs
     chosen: dict[str, JsonValue] = {}  # by profile key
+    movable_mib: int = 0  # the part of `gpu_mib` that is experts which could be in RAM instead
     basis: str = ""  # a digest of all that those followed from, bar the free memory
     correction_mib: int = 0  # the part of `gpu_mib` that comes from earlier starts on this GPU
 
@@ -218,6 +219,12 @@ class Plan(Frozen):
         return self.model_copy(update={key: getattr(model, key) for key in own} | {"models": ()})
 
     @property
+    def chosen(self) -> dict[str, JsonValue]:
+        """What was chosen to fit it in, with the number that `experts: auto` came to."""
+        found = self.footprint
+        return {**found.chosen, "experts": found.cpu_expert_layers} if found else {}
+
+    @property
     def shares_cache(self) -> bool:
         """Whether all slots use one KV cache, as they do unless their number is given."""
         flags = set(self.flags)
@@ -279,6 +286,16 @@ class Plan(Frozen):
         """The plan for asking the binary about itself: without files, which may not exist yet."""
         keyless = self.at(self.endpoint.model_copy(update={"key_file": None}))
         return keyless.model_copy(update={"files": (), "memlock": memlock})
+
+    def spelt_as(self, other: "Plan") -> "Plan":
+        """With the other's sources for the same files, since pinning a model changes no server."""
+        theirs = {(weight.role, weight.files): weight for weight in other.weights}
+
+        def respelt(served: "_Served") -> "_Served":
+            weights = tuple(theirs.get((each.role, each.files), each) for each in served.weights)
+            return served.model_copy(update={"weights": weights})
+
+        return respelt(self).model_copy(update={"models": tuple(map(respelt, self.models))})
 
     def at(self, endpoint: Endpoint) -> "Plan":
         return self.model_copy(update={"endpoint": endpoint, "lane": None})

@@ -1,7 +1,7 @@
 """From what the user typed to a profile: find it, follow `extends`, apply `--set`, validate."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -39,6 +39,9 @@ class Loaded:
     notes: tuple[str, ...] = ()  # how a .env file was read
     # The keys whose values are a built-in's, or `adjustable`. They give way where they don't fit.
     wishes: frozenset[str] = frozenset()
+    files: tuple[Path, ...] = ()  # the user's own that it was read from
+    overridden: tuple[userfile.Key, ...] = ()  # by --set, or beside it in a file of deployments
+    built_in: bool = False  # it is the built-in profile of its name, with any overrides
 
 
 def load_and_report(
@@ -47,7 +50,10 @@ def load_and_report(
     """Load a profile as the command line does, unless it is loaded already."""
     if isinstance(spec, Loaded):
         return spec
-    loaded = load(spec, overrides, settings.profile_dirs)
+    return reported(load(spec, overrides, settings.profile_dirs), reporter)
+
+
+def reported(loaded: Loaded, reporter: Reporter) -> Loaded:
     for note in loaded.notes:
         reporter.step(note)
     for warning in loaded.warnings:
@@ -60,12 +66,27 @@ def load(spec: str, overrides: Sequence[str] = (), user_dirs: Sequence[Path] = (
 
     Each override is KEY=VALUE, as for --set. Names are also looked for in `user_dirs`.
     """
-    if is_model(spec, user_dirs):
-        name, path = re.sub(r"(-\d{5}-of-\d{5})?\.gguf$", "", Path(spec).name), None
-        layers = [_anchored(Document({"model": spec}, {(): "PROFILE"}), Path.cwd())]
+    return load_written(spec, [_override(text) for text in overrides], Path.cwd(), user_dirs)
+
+
+def load_written(
+    spec: str | Document,
+    changes: Sequence[Document],
+    base: Path,
+    user_dirs: Sequence[Path],
+    place: str | None = None,
+) -> Loaded:
+    """Load a profile that is named at `place`, or written there. Paths count from `base`."""
+    if isinstance(spec, str) and is_model(spec, user_dirs, base):
+        spec = Document({"model": spec}, {(): place or "PROFILE"})
+    if isinstance(spec, Document):
+        path, layers = None, _with_ancestors(spec, base, user_dirs, ())
+        name = name_for(spec.values)
     else:
-        path = _find(spec, Path.cwd(), user_dirs, child=None, place=None)
+        path = _find(spec, base, user_dirs, child=None, place=place)
         name, layers = catalog.name_of(path), chain_of(path, user_dirs, ())
+    read = [Path(layer.place(())) for layer in layers if layer is not spec]
+    changes = [_anchored(change, base) for change in changes]
     warnings = [
         f"{Path(layer.place(())).stem} is deprecated: {layer.values['deprecated']}"
         for layer in layers
@@ -73,7 +94,6 @@ def load(spec: str, overrides: Sequence[str] = (), user_dirs: Sequence[Path] = (
     ]
     # A .env file extends nothing, so it can only be the first.
     imported = layers[0] if isinstance(layers[0], Imported) else Imported()
-    changes = [_override(text) for text in overrides]
     for parent in layers[:-1]:
         parent.values = {k: v for k, v in parent.values.items() if k not in _NOT_INHERITED}
     merged = Document()
@@ -95,7 +115,20 @@ def load(spec: str, overrides: Sequence[str] = (), user_dirs: Sequence[Path] = (
         warnings=(*warnings, *imported.warnings),
         notes=tuple(imported.notes),
         wishes=frozenset(_wishes([*layers, *changes]) & merged.values.keys()),
+        files=tuple(file for file in read if not catalog.is_builtin(file)),
+        built_in=bool(read) and all(map(catalog.is_builtin, read)) and read[-1].stem == name,
+        overridden=tuple(key for change in changes for key in userfile.flattened(change.values)),
     )
+
+
+def name_for(values: Mapping[str, Any]) -> str:
+    """The name of a profile that has no file: its alias, its parent's name, or its model's."""
+    alias, parent = values.get("alias"), values.get("extends")
+    if first := next(iter(alias), None) if isinstance(alias, list) else alias:
+        return str(first)
+    if parent:
+        return catalog.name_of(Path(str(parent))) if catalog.is_path(str(parent)) else str(parent)
+    return re.sub(r"(-\d{5}-of-\d{5})?\.gguf$", "", Path(str(values.get("model"))).name)
 
 
 def _wishes(layers: Sequence[Document]) -> set[str]:
@@ -128,12 +161,12 @@ def _is_builtin(document: Document, key: userfile.Key) -> bool:
     return catalog.is_builtin(Path(document.place(key).rpartition(":")[0]))
 
 
-def is_model(spec: str, user_dirs: Sequence[Path] = ()) -> bool:
+def is_model(spec: str, user_dirs: Sequence[Path] = (), base: Path = Path()) -> bool:
     if "://" in spec or spec.lower().endswith((".gguf", ".safetensors")):
         return True
-    if is_gguf(paths.expand(spec)):
+    if is_gguf(path := base / paths.expand(spec)):
         return spec not in catalog.files_by_name(user_dirs)  # a profile's name wins
-    return "/" in spec and paths.expand(spec).is_dir()
+    return "/" in spec and path.is_dir()
 
 
 def names_a_file(spec: str) -> bool:
@@ -143,7 +176,7 @@ def names_a_file(spec: str) -> bool:
 def _find(
     spec: str, base: Path, user_dirs: Sequence[Path], child: Path | None, place: str | None
 ) -> Path:
-    prefix = f"{place}: `extends`: " if place else ""
+    prefix = f"{place}: " if place else ""
     if catalog.is_path(spec, user_dirs):
         path = paths.absolute(spec, base)
         if not path.is_file():
@@ -176,12 +209,23 @@ def chain_of(path: Path, user_dirs: Sequence[Path], children: tuple[Path, ...]) 
         from llamadeploy.profile.imports import formats  # many modules, and seldom needed
 
         return [formats.read_env(path)]
-    document = _anchored(yamlfile.read(path, _CAUSE), path.parent)
-    parent = document.values.get("extends")
+    document = yamlfile.read(path, _CAUSE)
+    if "deployments" in document.values:
+        message = f"{path} is a file of deployments, and not a profile."
+        raise InvalidInput(_CAUSE, message, f"`llamadeploy apply {path}` serves them.")
+    return _with_ancestors(document, path.parent, user_dirs, (*children, path))
+
+
+def _with_ancestors(
+    document: Document, base: Path, user_dirs: Sequence[Path], files: tuple[Path, ...]
+) -> list[Document]:
+    """`files` lead to the document, and end with its own if it has one."""
+    parent = _anchored(document, base).values.get("extends")
     if not parent or not isinstance(parent, str):  # the schema refuses any other type
         return [document]
-    found = _find(parent, path.parent, user_dirs, path, document.place(("extends",)))
-    return [*chain_of(found, user_dirs, (*children, path)), document]
+    place = f"{document.place(('extends',))}: `extends`"
+    found = _find(parent, base, user_dirs, files[-1] if files else None, place)
+    return [*chain_of(found, user_dirs, files), document]
 
 
 def parse_override(text: str) -> tuple[tuple[str, ...], Any]:
@@ -202,7 +246,7 @@ def _override(text: str) -> Document:
     for part in reversed(key):
         value = {part: value}
     origins: dict[userfile.Key, str] = {key[: n + 1]: "--set" for n in range(len(key))}
-    return _anchored(Document(value, origins), Path.cwd())
+    return Document(value, origins)
 
 
 def _merge(base: dict[str, Any], top: dict[str, Any]) -> dict[str, Any]:

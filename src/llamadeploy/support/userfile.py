@@ -34,10 +34,27 @@ class Document:
             key = key[:-1]
         return self.places.get(key, "input")
 
+    def part(self, key: Key, values: dict[str, Any]) -> "Document":
+        """Values that were written at `key`, as a document of their own."""
+        within = {
+            at[len(key) :]: place for at, place in self.places.items() if at[: len(key)] == key
+        }
+        kept = {at: place for at, place in within.items() if at and at[0] in values}
+        return Document(values, kept | {(): self.place(key)})
+
     def put(self, name: str, value: object, place: str) -> None:
         self.values[name] = value
         self.places = {key: at for key, at in self.places.items() if key[:1] != (name,)}
         self.places[(name,)] = place
+
+
+def flattened(values: Mapping[str, Any], within: Key = ()) -> dict[Key, Any]:
+    """Each value that is not a mapping, by the keys that lead to it."""
+    found: dict[Key, Any] = {}
+    for name, value in values.items():
+        key = (*within, name)
+        found |= flattened(value, key) if isinstance(value, dict) else {key: value}
+    return found
 
 
 def decode(chunks: Iterable[bytes], errors: str) -> Iterator[str]:

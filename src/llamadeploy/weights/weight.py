@@ -4,7 +4,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from llamadeploy.weights.source import Role
+from llamadeploy.weights.source import HubSource, Role, parse_source
 
 
 class WeightFile(BaseModel, frozen=True):
@@ -23,6 +23,15 @@ class Weight(BaseModel, frozen=True):
     @property
     def path(self) -> Path:
         return self.files[0].path
+
+    @property
+    def exact_source(self) -> str:
+        """The source that can mean no other file, on any machine."""
+        source, parts = parse_source(self.source), self.path.parts
+        if not (isinstance(source, HubSource) and self.commit and self.commit in parts):
+            return self.source
+        name = "/".join(parts[parts.index(self.commit) + 1 :])  # as the Hub's cache lays it out
+        return str(HubSource(source.repo, self.commit, name))
 
     @property
     def size(self) -> int:

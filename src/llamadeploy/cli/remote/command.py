@@ -25,7 +25,16 @@ Parameter = TyperArgument | TyperOption
 
 # Any other is taken to change the host, which is the safe mistake.
 _ONLY_LOOK = {"status", "logs", "verify", "doctor", "diagnose", "plan", "render", "bench"}
-_ONLY_LOOK |= {"profiles", "profiles show", "profiles check", "key", "slots", "watchdog"}
+_ONLY_LOOK |= {
+    "ls",
+    "export",
+    "profiles",
+    "profiles show",
+    "profiles check",
+    "key",
+    "slots",
+    "watchdog",
+}
 _ENDLESS = ("follow", "watch", "loop")
 # Paths that are the host's own: its programs, its source trees, and files that it is to write.
 _PATHS_THERE = {"server_bin", "source", "doctor file"}

@@ -50,13 +50,13 @@ def run(context: typer.Context, names: Sequence[str]) -> int:
         return _conclude(groups.at_once(remotes, job, Labelled, _say_failure), hosts, job, command)
 
 
-def _remote(host: str) -> Remote:
+def connect(host: str) -> Remote:
     return Remote(host, output.reporter, may_ask=sys.stderr.isatty())
 
 
 def _on_one(host: str, job: Job, command: Command) -> int:
     console = Direct(as_json=command.as_json, may_ask=command.may_ask)
-    (outcome,) = groups.in_turn([_remote(host)], job, lambda host: console)
+    (outcome,) = groups.in_turn([connect(host)], job, lambda host: console)
     if outcome.failure:
         outcome.failure.details["host"] = host
         raise outcome.failure
@@ -73,7 +73,7 @@ def _in_turn(hosts: Sequence[str], job: Job, command: Command) -> int:
         (output.reporter.step if command.as_json else output.result)(heading)
         return Direct(as_json=command.as_json, may_ask=command.may_ask)
 
-    outcomes = groups.in_turn([_remote(host) for host in hosts], job, console_for, _say_failure)
+    outcomes = groups.in_turn([connect(host) for host in hosts], job, console_for, _say_failure)
     return _conclude(outcomes, hosts, job, command)
 
 

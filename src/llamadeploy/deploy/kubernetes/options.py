@@ -44,6 +44,7 @@ def resolve(
     refuse_conflicts(given | ({"gpus": True} if given.get("gpu_count") else {}))
     if ambient.get("auth") is False:  # meant for loopback; a Service is open to the whole cluster
         del ambient["auth"]
+    last = None if settings.declared else last
     earlier = last.options.model_dump() | last.cluster_options.model_dump() if last else {}
     held = {}
     if last and switch:

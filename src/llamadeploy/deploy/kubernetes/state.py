@@ -1,5 +1,7 @@
 """What is stored of a deployment on Kubernetes, in cluster.json."""
 
+from typing import Any
+
 from pydantic import ConfigDict, Field
 
 from llamadeploy.deploy.state.records import Release, State
@@ -40,6 +42,13 @@ class ClusterRelease(Release):
     @property
     def plan(self) -> Plan:
         return self.spec.plan
+
+    @property
+    def kept_options(self) -> dict[str, Any]:
+        spec = self.spec
+        kept = spec.options.model_dump(mode="json") | spec.cluster_options.model_dump(mode="json")
+        kept |= {"runtime": "kubernetes", "registry": spec.registry}
+        return {key: value for key, value in kept.items() if value is not None}
 
     def repeats(self, other: "ClusterRelease") -> bool:
         mine, theirs = self.spec, other.spec

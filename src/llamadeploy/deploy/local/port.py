@@ -2,7 +2,7 @@
 
 import errno
 import socket
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 from llamadeploy.deploy.local.deployment import LocalDeployment
@@ -11,8 +11,10 @@ from llamadeploy.host import ports
 from llamadeploy.plan.plan import Endpoint
 
 
-def require_port(endpoint: Endpoint, deployment: LocalDeployment) -> None:
-    """Check that the port is free, or held by this very deployment."""
+def require_port(
+    endpoint: Endpoint, deployment: LocalDeployment, leaving: Collection[str] = ()
+) -> None:
+    """Check that the port is free, or held by this very deployment or by one that is `leaving`."""
     ours = False
     for other in {
         deployment.name: deployment,
@@ -26,7 +28,7 @@ def require_port(endpoint: Endpoint, deployment: LocalDeployment) -> None:
         except Failure:
             continue
         if ports.overlap(serving.plan.endpoint.bind, endpoint.bind):
-            if other.name != deployment.name:
+            if other.name not in (deployment.name, *leaving):
                 raise ports.port_in_use(endpoint.port, f"the deployment `{other.name}`")
             ours = True
     ports.require_free(endpoint.bind, 0 if ours else endpoint.port)  # 0 checks the address alone

@@ -11,7 +11,7 @@ from llamadeploy.report import SILENT
 def prove_if_same(context: Context, wanted: Plan, serving: LocalRelease) -> LocalRelease | None:
     """Prove the running server again. None if it differs from `wanted`, or fails."""
     deployment, reporter, plan = context.deployment, context.reporter, serving.plan
-    instance = deployment.instance_of(plan) if plan.digest == wanted.digest else None
+    instance = deployment.instance_of(plan) if plan.digest == wanted.spelt_as(plan).digest else None
     if not (instance and instance.running):
         return None
     if plan.endpoint.key_file and plan.server.runtime == "docker" and not instance.opened:

@@ -1,6 +1,7 @@
 """What is stored of a deployment on this machine, in state.json."""
 
 from enum import Enum, auto
+from typing import Any
 
 from llamadeploy.deploy.state.records import Release, State
 from llamadeploy.plan.plan import Plan
@@ -10,6 +11,10 @@ from llamadeploy.settings import Choices
 class LocalRelease(Release):
     plan: Plan
     options: Choices  # from the command line, kept for the next `up` or `switch`
+
+    @property
+    def kept_options(self) -> dict[str, Any]:
+        return self.options.model_dump(mode="json", exclude_none=True)
 
 
 class SwitchStage(Enum):

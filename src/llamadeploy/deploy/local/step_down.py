@@ -55,13 +55,8 @@ def _flags(plan: Plan) -> list[tuple[str, ...]]:
 
 def _changes(old: Plan, new: Plan) -> str:
     words = []
-    for before, after in zip(map(_chosen, old.parts), map(_chosen, new.parts), strict=True):
+    for was, now in zip(old.parts, new.parts, strict=True):
+        before, after = was.chosen, now.chosen
         keys = [key for key in before | after if before.get(key, "") != after.get(key, "")]
         words += [f"{key} {after.get(key, 'at its default')}" for key in keys]
     return ", ".join(words).replace("None", "off") or "another placement"
-
-
-def _chosen(plan: Plan) -> dict[str, object]:
-    if not plan.footprint:
-        return {}
-    return {**plan.footprint.chosen, "experts": plan.footprint.cpu_expert_layers}

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from pydantic import Field
 
+from llamadeploy.deploy.state.inputs import Inputs
 from llamadeploy.errors import Failure
 from llamadeploy.image.version import build_number
 from llamadeploy.plan.plan import Frozen, Plan
@@ -74,11 +75,17 @@ class Release(Frozen):
 
     proof: Proof  # from its start: the speed that later ones are held against
     latest_proof: Proof
+    inputs: Inputs | None = None  # None: an earlier version made it
 
     if TYPE_CHECKING:
 
         @property
         def plan(self) -> Plan: ...
+
+    @property
+    def kept_options(self) -> dict[str, Any]:
+        """The settings that stay with the deployment until `down`, as JSON would hold them."""
+        return {}
 
     @property
     def build(self) -> int | None:

@@ -13,6 +13,8 @@ from llamadeploy.errors import InvalidInput
 from llamadeploy.ops.remote.uploads import Uploads
 from llamadeploy.profile import catalog, file_keys, loader
 from llamadeploy.profile.audit import files_within
+from llamadeploy.profile.deployments import write
+from llamadeploy.profile.deployments.entry import Entry
 from llamadeploy.profile.file_keys import NamedFile, Values
 from llamadeploy.profile.imports.imported import Imported
 from llamadeploy.profile.loader import Loaded
@@ -29,6 +31,26 @@ def pack(
     """The profiles and the `--set` values, as a host is to be given them."""
     packed = [_pack_spec(spec, overrides, user_dirs, uploads) for spec in specs]
     return packed, [_pack_override(text, uploads) for text in overrides]
+
+
+def pack_entry(entry: Entry, uploads: Uploads) -> Values:
+    """An entry of a file of deployments, for a copy of that file."""
+    models = []
+    for loaded in entry.models:
+        profile = model_choice.settle_offline(loaded, uploads.reporter).profile
+        profile = profile if "model" in profile.local_sources() else loaded.profile
+        values = write.as_written(
+            loaded.name, profile.as_values(), loaded.wishes, built_in=loaded.built_in
+        )
+        packed = _pack_files(values, Path.cwd(), uploads, None, in_copy=True)
+        models.append(write.model_entry(loaded.name, packed))
+    given = entry.settings.explicit - {"name", "profile_dirs"}
+    settings = entry.settings.model_dump(mode="json", include=set(given)) | dict(entry.programs)
+    for key in settings.keys() & {"tls_cert", "tls_key"}:
+        if uploads.is_here(settings[key], Path.cwd()):
+            settings[key] = uploads.beside(uploads.add_file(Path(settings[key])))
+    settings |= {"models_max": entry.models_max} if entry.models_max else {}
+    return write.entry_values(models, dict(sorted(settings.items())), is_router=entry.is_router)
 
 
 def _pack_spec(

@@ -84,7 +84,7 @@ def upgrade(
         with _reporting(result):
             change = candidate.change_to(backend.context, serving.plan, found)
             if found.server == serving.plan.server:
-                transaction.serve(backend, change)
+                transaction.serve(backend, change, serving.inputs)
             else:
                 before_pause()
                 _move(backend, change, result, workload or Workload(), budget, force=force)
@@ -149,7 +149,7 @@ def _move(
         if result.having("unclear"):
             reporter.warn("The noise could hide a loss of over 5%. A quiet machine tells more.")
         reporter.step("Keeping the new build")
-        transaction.replace(backend, change)
+        transaction.replace(backend, change, backend.deployment.require_running().inputs)
 
 
 def _require_as_able(old: Proof, new: Proof, reporter: Reporter) -> None:

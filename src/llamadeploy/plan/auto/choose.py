@@ -1,5 +1,6 @@
 """From a request to the profile that will run, with its assessment."""
 
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -15,7 +16,7 @@ from llamadeploy.plan.memory.arguments import Arguments
 from llamadeploy.plan.memory.assess import Assessment, assess
 from llamadeploy.plan.memory.capacity import Capacity, Card
 from llamadeploy.plan.memory.layout import RAM
-from llamadeploy.plan.memory.model import Unknown
+from llamadeploy.plan.memory.model import EXPERTS, Unknown
 from llamadeploy.plan.plan import Device, Footprint
 from llamadeploy.profile.loader import Loaded
 from llamadeploy.profile.schema import Profile
@@ -84,9 +85,17 @@ class Choice:
             ram_mib=self.assessment.estimate.ram_mib,
             cpu_expert_layers=self.assessment.cpu_expert_layers,
             chosen=self.values,
+            movable_mib=self._movable_mib(self.assessment.cpu_expert_layers),
             basis=self.request.basis,
             correction_mib=sum(card.error_mib for card in self.request.capacity.cards),
         )
+
+    def _movable_mib(self, cpu_layers: int | None) -> int:
+        if cpu_layers is None or not self.request.capacity.dedicated:
+            return 0
+        model = self.request.models.model
+        on_gpu = [model.layers[n].tensors for n in model.trunk if n >= cpu_layers]
+        return sum(t[name] for t in on_gpu for name in t if re.search(EXPERTS, name)) >> 20
 
 
 def choose(request: Request) -> Choice:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from math import ceil
 from typing import Literal
 
 from llamadeploy.plan.plan import Footprint
@@ -66,10 +67,9 @@ class Pool:
     @property
     def leaves_margin(self) -> bool:
         """Whether it is no fuller than we would choose to make it."""
-        if not self.on_gpu:
-            return self.verdict == "fits"
-        free = self.free_mib or 0
-        return self.needed_mib + max(_MARGIN_MIB, _MARGIN_SHARE * free) <= free
+        if self.free_mib is None:
+            return not self.on_gpu
+        return with_margin(self.needed_mib, on_gpu=self.on_gpu) <= self.free_mib
 
     @property
     def leaves_least_margin(self) -> bool:
@@ -83,6 +83,13 @@ class Pool:
             return "fits" if self.on_gpu and self.leaves_margin else "tight"
         certain = self.needed_mib - self.droppable_mib > self.free_mib * (1 + UNCERTAINTY)
         return "refused" if certain else "over"
+
+
+def with_margin(needed_mib: int, *, on_gpu: bool) -> int:
+    """The least free memory that we would choose to put that much in."""
+    if not on_gpu:
+        return ceil(needed_mib / (1 - UNCERTAINTY))
+    return max(needed_mib + _MARGIN_MIB, ceil(needed_mib / (1 - _MARGIN_SHARE)))
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,19 @@
 """What an import comes to: deployments, each of one model or of several on one port."""
 
+import itertools
 import os
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
 from llamadeploy.profile import file_keys
+from llamadeploy.profile.deployments import write
 from llamadeploy.profile.imports.imported import Imported, Remark
+from llamadeploy.settings import DEFAULT_PORT
+from llamadeploy.support import yamlfile
 
-_SHARED = ("port", "bind", "sleep_idle")
+_ADDRESS = ("port", "bind")
+_SHARED = (*_ADDRESS, "sleep_idle")
 
 
 @dataclass
@@ -27,6 +33,18 @@ class Deployment:
         for model in models.values():
             model.values = {key: value for key, value in model.values.items() if key not in keys}
         return cls(name, models, shared)
+
+    def as_entry(self) -> dict[str, Any]:
+        """Its keys in a file of deployments."""
+        written = [(_plain(name), dict(model.values)) for name, model in self.models.items()]
+        shared = dict(self.shared)
+        if not written[1:]:
+            shared |= {key: written[0][1].pop(key) for key in _ADDRESS if key in written[0][1]}
+        models = [  # an alias is name enough
+            values if "alias" in values else write.model_entry(name, values)
+            for name, values in written
+        ]
+        return write.entry_values(models, shared, is_router=bool(models[1:]))
 
 
 @dataclass
@@ -72,3 +90,31 @@ class Setup:
         """Its profile, with every remark, if it has just one model."""
         first, *others = self.models
         return None if others else Imported(first.values, first.places, self.notes, self.warnings)
+
+    def as_file(self) -> tuple[dict[str, Any], str]:
+        """The values and the text of a file of deployments. It may add a warning."""
+        entries: dict[str, dict[str, Any]] = {}
+        for deployment in self.deployments:
+            name = _plain(deployment.name) if self.deployments[1:] else "default"
+            while name in entries:
+                name += "_"
+            entries[name] = deployment.as_entry()
+        self._separate_ports(entries)
+        values, remarks = {"deployments": entries}, [f"warning: {each}" for each in self.warnings]
+        return values, yamlfile.dump(values, remarks + self.notes)
+
+    def _separate_ports(self, entries: dict[str, dict[str, Any]]) -> None:
+        """Containers that publish no port may all listen on one, and deployments may not."""
+        wanted, taken = {e.get("port", DEFAULT_PORT) for e in entries.values()}, set()
+        for name, entry in entries.items():
+            port = entry.get("port", DEFAULT_PORT)
+            if (entry.get("bind"), port) in taken:
+                entry["port"] = next(n for n in itertools.count(DEFAULT_PORT) if n not in wanted)
+                wanted.add(entry["port"])
+                moved = f"{name} gets port {entry['port']}, since another has {port}."
+                self.remarks.warnings.append(moved)
+            taken.add((entry.get("bind"), port))
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[^a-z0-9]+", "-", name.lower()).strip("-")[:36] or "model"

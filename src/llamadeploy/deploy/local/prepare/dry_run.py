@@ -2,6 +2,7 @@
 
 import shlex
 from contextlib import suppress
+from dataclasses import replace
 
 from llamadeploy import causes
 from llamadeploy.deploy import device as devices
@@ -10,7 +11,12 @@ from llamadeploy.deploy.local.deployment import Context, LocalDeployment
 from llamadeploy.deploy.local.prepare import memory, network, preflight
 from llamadeploy.deploy.local.prepare.obtain_server import ServerFinder
 from llamadeploy.deploy.local.prepare.options import endpoint_for, resolve
-from llamadeploy.deploy.local.prepare.steps import Setup, mended_template, resolve_setup
+from llamadeploy.deploy.local.prepare.steps import (
+    CheckedProfile,
+    Setup,
+    mended_template,
+    resolve_setup,
+)
 from llamadeploy.deploy.results import Preview, Row
 from llamadeploy.errors import Failure
 from llamadeploy.host.detect import detect
@@ -18,7 +24,6 @@ from llamadeploy.host.facts import Host
 from llamadeploy.image import targets
 from llamadeploy.plan import dialect
 from llamadeploy.plan.auto.choose import Choice, choose_unseen
-from llamadeploy.plan.make import make_plan
 from llamadeploy.plan.plan import Device, Plan, RuntimeName, Server, ServerOrigin
 from llamadeploy.profile.loader import Loaded
 from llamadeploy.profile.schema import Profile
@@ -95,8 +100,6 @@ def dry_run(
     context = Context(LocalDeployment(settings.name), settings, reporter)
     _, setup = resolve_setup(context, loaded.profile, switch=switch)
     store.locate(loaded.profile.local_sources(), reporter)
-    if serving := context.deployment.read().serving:
-        reporter.step(f"Would replace {serving.plan.profile}, unless nothing differs")
     return assume_plan(context, loaded, setup, setup.finder.preview(setup.runtime, reporter))
 
 
@@ -130,13 +133,11 @@ def assume_plan(
     ]
     server = server or setup.finder.assume(setup.runtime, look_around=look_around)
     site = setup.site(context, server, weights)
-    sketch = make_plan(loaded.name, choice.profile, weights, site, dialect.ANY)
-    runtime = deployment.runtime(server.runtime)
+    template = mended_template(context, choice, write=write)
+    checked = CheckedProfile(loaded.name, choice, (), site, dialect.ANY, template)
+    runtime, sketch = deployment.runtime(server.runtime), checked.plan_with(weights)
     flags = preflight.assume_dialect(runtime, sketch, setup.finder.ref, reporter)
-    profile = choice.profile_for(flags)
-    if mended := mended_template(context, choice, write=write):
-        profile = profile.model_copy(update={"chat_template_file": mended})
-    return make_plan(loaded.name, profile, weights, site, flags)
+    return replace(checked, dialect=flags).plan_with(weights)
 
 
 def _choose(

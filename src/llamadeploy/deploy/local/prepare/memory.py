@@ -90,13 +90,14 @@ def choose_here(
 ) -> Choice:
     """Choose for this machine. Free memory varies, so an earlier choice is kept while it works."""
     request = request_for(loaded, located, capacity(device, host, deployment))
+    share *= host.allowance.may_grow if host.allowance else 1
     request = replace(request, share=share, basis=_basis(request, located, share))
     serving = deployment.read().serving
     if serving and (earlier := _stored(serving.plan, request)):
         kept = recall(request, earlier)
         short = kept.assessment.short if kept.assessment else ()
-        outgrown = any(pool.on_gpu and pool.verdict != "tight" for pool in short)
-        if deployment.is_running(serving.plan) or not outgrown:
+        outgrown = any((p.on_gpu or host.allowance) and p.verdict != "tight" for p in short)
+        if not outgrown or (deployment.is_running(serving.plan) and not host.allowance):
             return kept
     return choose(request)
 
@@ -110,14 +111,14 @@ def request_for(loaded: Loaded, located: Sequence[Located], room: Capacity) -> R
 def remembering_error(plan: Plan, deployment: LocalDeployment) -> Iterator[None]:
     """Surround a server's start and proof, to note how far its estimate was out on this GPU."""
     measurable = plan.footprint and plan.device.is_gpu and not plan.models
-    before = _gpus(plan.device, detect()) if measurable else ()
+    before = gpus_of(plan.device, detect()) if measurable else ()
     yield
     if not (plan.footprint and before) or any(g.shared_memory or g.mig for g in before):
         return
     usage = deployment.usage(plan)
     real = usage.gpu_mib if usage else None
     if real is None:  # the driver won't say which process holds what
-        after = _gpus(plan.device, detect())
+        after = gpus_of(plan.device, detect())
         real = sum(g.free_mib or 0 for g in before) - sum(g.free_mib or 0 for g in after)
     # A projector takes its largest buffer only for the largest image, which no proof sends.
     whole = not any(weight.role == "mmproj" for weight in plan.weights)
@@ -127,7 +128,7 @@ def remembering_error(plan: Plan, deployment: LocalDeployment) -> Iterator[None]
 
 def fits_beside(plan: Plan, host: Host) -> bool:
     """Whether it could start now, with whatever runs left running."""
-    gpus = _gpus(plan.device, host)
+    gpus = gpus_of(plan.device, host)
     unseen = [gpu for gpu in gpus if gpu.free_mib is None and not gpu.shared_memory]
     if not plan.footprint or unseen or (plan.device.is_gpu and not gpus):
         return False
@@ -140,11 +141,14 @@ def fits_beside(plan: Plan, host: Host) -> bool:
 
 def capacity(device: Device, host: Host, deployment: LocalDeployment | None = None) -> Capacity:
     """What is free now, and what the deployment's server will give back when it is replaced."""
-    on_gpus, in_ram = _held(deployment, host) if deployment else ({}, 0)
-    gpus = _gpus(device, host)
+    on_gpus, in_ram = held_by(deployment, host) if deployment else ({}, 0)
+    gpus = gpus_of(device, host)
     ram = min(host.available_ram_mib + in_ram, host.ram_mib)
+    ram = host.allowance.ram_mib if host.allowance else ram
 
     def free(gpu: Gpu) -> int:
+        if host.allowance and not gpu.shared_memory:
+            return host.allowance.gpu_mib.get(gpu.index, 0)
         if gpu.shared_memory or gpu.free_mib is None:
             return ram if gpu.shared_memory else gpu.memory_mib
         return min(gpu.free_mib + on_gpus.get(gpu.index, 0), gpu.memory_mib)
@@ -157,14 +161,14 @@ def capacity(device: Device, host: Host, deployment: LocalDeployment | None = No
     return Capacity(cards, host.ram_mib, ram, shared, host.cores - host.efficiency_cores)
 
 
-def _gpus(device: Device, host: Host) -> tuple[Gpu, ...]:
+def gpus_of(device: Device, host: Host) -> tuple[Gpu, ...]:
     try:
         return select_gpus(host, ",".join(device.ids) or "all") if device.is_gpu else ()
     except Failure:  # an earlier plan's card may be gone
         return ()
 
 
-def _held(deployment: LocalDeployment, host: Host) -> tuple[dict[int, int], int]:
+def held_by(deployment: LocalDeployment, host: Host) -> tuple[dict[int, int], int]:
     """MiB on each GPU, and in RAM beyond the mapped files, which count as available already."""
     serving = deployment.read().serving
     if not (serving and deployment.is_running(serving.plan)):
@@ -172,7 +176,7 @@ def _held(deployment: LocalDeployment, host: Host) -> tuple[dict[int, int], int]
     plan, usage = serving.plan, deployment.usage(serving.plan)
     stored = plan.footprint or Footprint(gpu_mib=0, ram_mib=0)
     in_ram = usage.pinned_ram_mib if usage else stored.ram_mib
-    gpus = _gpus(plan.device, host)
+    gpus = gpus_of(plan.device, host)
     used = {gpu.index: gpu.memory_mib - (gpu.free_mib or 0) for gpu in gpus}
     if usage and usage.gpu_mib is not None:
         on_gpus = usage.gpu_mib
@@ -191,7 +195,7 @@ def _stored(serving: Plan, request: Request) -> Footprint | None:
 
 def _basis(request: Request, located: Sequence[Located], share: float) -> str:
     files = [
-        (weight.role, weight.source, weight.commit, file.size, file.modified_ns)
+        (weight.role, file.path.name, weight.commit, file.size, file.modified_ns)
         for weight in (item.weight for item in located)
         for file in weight.files
     ]

@@ -32,7 +32,7 @@ def resolve(
     given = {key: value for key, value in everything.items() if key in settings.explicit}
     ambient = {key: value for key, value in everything.items() if key not in given}
     refuse_conflicts(given)
-    earlier = last.options.model_dump(exclude_none=True) if last else {}
+    earlier = last.options.model_dump(exclude_none=True) if last and not settings.declared else {}
     held = _held_by(last) if last else {}
     from_profile = profile.model_dump(include={"port", "bind", "image", "llama_ref"})
     bind = layered(from_profile, ambient, earlier, held if switch else {}, given).get("bind")

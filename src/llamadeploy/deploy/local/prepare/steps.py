@@ -81,17 +81,17 @@ class CheckedProfile:
     template: Path | None = None  # our own copy of its chat template
 
     def sketch(self) -> Plan:
-        return self._plan([item.weight for item in self.located])
+        return self.plan_with([item.weight for item in self.located])
 
     def fetch(self, reporter: Reporter) -> Plan:
-        return self._plan(store.fetch(self.located, reporter))
+        return self.plan_with(store.fetch(self.located, reporter))
 
     def smaller(self, cause: str, share: float) -> "CheckedProfile":
         """What to try after it ran out of memory, within a share of what it was to take."""
         choice = smaller(self.choice, on_gpu=cause == causes.VRAM_OOM, share=share)
         return replace(self, choice=choice)
 
-    def _plan(self, weights: Sequence[Weight]) -> Plan:
+    def plan_with(self, weights: Sequence[Weight]) -> Plan:
         profile = self.choice.profile_for(self.dialect)
         if self.template:
             profile = profile.model_copy(update={"chat_template_file": self.template})
@@ -123,7 +123,8 @@ def choose_setup(
 ) -> Setup:
     """Choose and check the device, the runtime and the address."""
     deployment, settings, reporter = context.deployment, context.settings, context.reporter
-    host = detect()
+    declared = settings.declared
+    host = replace(detect(), allowance=declared.allowance if declared else None)
     require_files(profile)
     serving = deployment.read().serving
     gpu = devices.wants_gpu(choices, profile, host, serving.plan.device if serving else None)
@@ -146,7 +147,7 @@ def choose_setup(
         choices = network.choose(choices, deployment.engine, host, reporter)
     in_front = gateway.describe(choices, settings, deployment, held_gateway)
     endpoint = endpoint_for(choices, deployment, in_front)
-    require_port(endpoint, deployment)
+    require_port(endpoint, deployment, declared.leaving if declared else ())
     finder = ServerFinder(
         choices,
         target,

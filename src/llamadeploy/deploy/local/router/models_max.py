@@ -29,7 +29,7 @@ class RouterMemory:
             count, why = min(wanted, len(parts)), "as asked"
             if most and count > most:
                 reporter.warn(f"Only {most} of these models are sure to fit in memory together.")
-        elif serving and _models_of(serving.parts) == _models_of(parts):
+        elif serving and _models_of(serving.parts) == _models_of(parts) and not self.host.allowance:
             # Free memory varies from minute to minute, and that is no reason for a restart.
             count, why = serving.models_max, "as before"
         elif most:
@@ -68,4 +68,4 @@ def warn_if_unqueued(plan: Plan, dialect: Dialect, reporter: Reporter) -> None:
 
 
 def _models_of(parts: Sequence[Plan]) -> list[tuple[object, ...]]:
-    return [(part.flags, [weight.source for weight in part.weights]) for part in parts]
+    return [(part.flags, [weight.path for weight in part.weights]) for part in parts]

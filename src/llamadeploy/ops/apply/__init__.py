@@ -1,0 +1,1 @@
+"""`apply` and `export`: between a file of deployments and what runs."""

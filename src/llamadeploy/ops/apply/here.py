@@ -1,0 +1,136 @@
+"""The entries that this machine deploys: on itself, or on a cluster."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import combinations
+
+from llamadeploy import causes
+from llamadeploy.deploy import lifecycle, listing
+from llamadeploy.errors import Failure, Interrupted, InvalidInput, as_failure
+from llamadeploy.host import ports
+from llamadeploy.host.detect import detect
+from llamadeploy.ops.apply.memory import Sharing
+from llamadeploy.ops.apply.outcome import Outcome
+from llamadeploy.ops.apply.step import Step
+from llamadeploy.plan.plan import Endpoint
+from llamadeploy.profile.deployments.entry import Entry
+from llamadeploy.report import SILENT, Prefixed, Reporter
+from llamadeploy.settings import Settings
+
+
+@dataclass(frozen=True)
+class Options:
+    prune: bool = False
+    force: bool = False
+    yes: bool = False
+
+
+class Here:
+    def __init__(self, file: str, entries: Sequence[Entry], options: Options, reporter: Reporter):
+        self._file, self._entries, self._options, self._reporter = file, entries, options, reporter
+        self._steps: list[Step] = []
+        self._failed: list[Outcome] = []
+        self._unlisted: list[Settings] = []
+
+    def check(self, *, quiet: bool) -> list[Outcome]:
+        """Say what `apply` would do, and what it could prune. A fault in the file is raised."""
+        self._unlisted, self._failed, steps = list(self._made_and_unlisted()), [], []
+        pruned = [each.name for each in self._unlisted if self._options.prune]
+        leaving = frozenset([*pruned, *(entry.name for entry in self._entries)])
+        for entry in self._entries:
+            try:
+                said = _Warnings(entry.name, SILENT if quiet else self._reporter)
+                steps.append(Step.of(entry.declaring(leaving=leaving), said))
+            except (Failure, OSError) as error:
+                failure = as_failure(error)
+                if isinstance(failure, InvalidInput) or failure.cause in causes.IN_THE_FILE:
+                    with entry.named_in_errors():
+                        raise
+                self._failed.append(Outcome.failed(entry.name, failure))
+        _require_own_ports([step for step in steps if step.is_local])
+        sharing = Sharing(detect())
+        steps = sharing.allot(steps, pruned, force=self._options.force)
+        self._steps = _in_order(steps, sharing)
+        removed = [Outcome(name=each.name, action="removed") for each in self._unlisted]
+        return [*(step.expected() for step in steps), *self._failed, *removed]
+
+    def apply(self) -> Iterator[Outcome]:
+        """Carry out what `check` found. What is pruned goes first, to free its port and memory."""
+        yield from self._failed
+        for settings in self._unlisted if self._options.prune else ():
+            yield self._attempt(settings.name, partial(self._remove, settings))
+        for step in self._steps:
+            was = step.serving.inputs.file if step.serving and step.serving.inputs else None
+            if was not in (None, self._file):
+                self._reporter.warn(f"`{step.name}` was made by {was}, and is now this file's.")
+            take = partial(step.take, self._reporter, force=self._options.force)
+            yield self._attempt(step.name, take)
+
+    def _attempt(self, name: str, work: Callable[[], Outcome]) -> Outcome:
+        self._reporter.step(f"== {name}")
+        try:
+            return work()
+        except Interrupted:
+            raise
+        except (Failure, OSError) as error:
+            return Outcome.failed(name, as_failure(error))
+
+    def _remove(self, settings: Settings) -> Outcome:
+        found = lifecycle.down(settings, self._reporter)
+        return Outcome(name=settings.name, action="removed", profile=found.profile)
+
+    def _made_and_unlisted(self) -> Iterator[Settings]:
+        listed = {entry.name for entry in self._entries}
+        for settings, release in listing.serving(SILENT):
+            if release.inputs and release.inputs.file == self._file and settings.name not in listed:
+                yield settings
+
+
+class _Warnings(Prefixed):
+    def step(self, text: str) -> None:
+        """A dry run of many entries says only what is to worry about."""
+
+
+def _require_own_ports(steps: Sequence[Step]) -> None:
+    for first, second in combinations(steps, 2):
+        if _clash(first.plan.endpoint, second.plan.endpoint):
+            port = second.plan.endpoint.port
+            message = f"`{second.name}` and `{first.name}` would both listen on port {port}."
+            fix = "Give each a `port` of its own, or serve both from one router, under `models`."
+            raise InvalidInput("port-in-use", f"{second.entry.place}: {message}", fix)
+
+
+def _in_order(steps: Sequence[Step], sharing: Sharing) -> list[Step]:
+    """Those that give up memory or a port go first. llama.cpp's --fit takes what is left, last."""
+
+    def turn(step: Step) -> int:
+        return 2 if not step.plan.footprint else 0 if sharing.growth(step) < 0 else 1
+
+    local = {step.name: step for step in steps if step.is_local}
+    holders = {
+        name: [
+            other.name
+            for other in local.values()
+            if other is not step
+            and other.serving
+            and _clash(other.serving.plan.endpoint, step.plan.endpoint)
+        ]
+        for name, step in local.items()
+    }
+    waiting, ordered = sorted(steps, key=turn), []
+    while waiting:
+        names = {step.name for step in waiting}
+        ready = [step for step in waiting if names.isdisjoint(holders.get(step.name, ()))]
+        if not ready:
+            first = waiting[0]
+            message = f"`{first.name}` and `{holders[first.name][0]}` each wait for another's port."
+            fix = "Move one to a free port first, and apply again."
+            raise InvalidInput("port-in-use", f"{first.entry.place}: {message}", fix)
+        ordered.append(ready[0])
+        waiting.remove(ready[0])
+    return ordered
+
+
+def _clash(one: Endpoint, other: Endpoint) -> bool:
+    return one.port == other.port and ports.overlap(one.bind, other.bind)

@@ -1,0 +1,1 @@
+"""llamadeploy.yaml: all of a machine's deployments, in one file."""
