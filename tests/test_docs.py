@@ -14,6 +14,7 @@ from rig import ROOT, clients
 from llamadeploy.cli.main import _with_host, make_app
 from llamadeploy.errors import InvalidInput
 from llamadeploy.ops.clients import templates
+from llamadeploy.profile.deployments.read import read
 from llamadeploy.profile.loader import load, names_a_file
 from llamadeploy.settings import Settings, load_settings
 
@@ -200,9 +201,11 @@ def test_a_wrong_example_is_noticed(line):
 def test_the_profiles_and_settings_in_examples_load(page, tmp_path):
     for text in examples(page, "yaml"):
         values = yaml.safe_load(text)
-        if values.keys() & {"model", "extends"}:
-            (tmp_path / "example.yaml").write_text(text, encoding="utf-8")
-            load(str(tmp_path / "example.yaml"))
+        (file := tmp_path / "example.yaml").write_text(text, encoding="utf-8")
+        if "deployments" in values:
+            assert read(file).entries
+        elif values.keys() & {"model", "extends"}:
+            load(str(file))
         elif not values.keys() & {"apiVersion", "scrape_configs"}:  # Kubernetes and Prometheus
             Settings(**values)
 

@@ -24,7 +24,13 @@ Values = dict[str, Any]
 # The settings that make another server. The rest say only how a change is carried out.
 _SHAPING = {*Choices.model_fields, *ClusterChoices.model_fields, "registry"} - {"overlap"}
 _OFF_BY_DEFAULT = ("gateway", "tls", "cpu")
+_ITS_FILE = " (its file)"
 _FOR_PEOPLE = ("description", "deprecated")
+# The chosen keys that depend on how much memory happened to be free.
+_BY_FREE_MEMORY = (
+    *("context", "parallel", "shared_context", "batch", "ubatch", "cache_type_k", "cache_type_v"),
+    *("load_mode", "cache_ram", "context_checkpoints"),
+)
 _WEIGHTS_KEY = {"model": "model", "mmproj": "mmproj", "draft": "draft.model"}
 
 
@@ -74,8 +80,9 @@ def build_pin(release: Release) -> Values:
     return {"llama_ref": f"b{release.build}"} if release.build else {}
 
 
-def weight_pins(part: Plan) -> Values:
-    return {_WEIGHTS_KEY[weight.role]: weight.exact_source for weight in part.weights}
+def size_pins(part: Plan) -> Values:
+    """The chosen values that another machine like this one might not choose again."""
+    return {key: value for key, value in part.chosen.items() if key in _BY_FREE_MEMORY}
 
 
 def differences(
@@ -85,20 +92,20 @@ def differences(
     given = settings.model_dump(mode="json", include=set(settings.explicit), exclude_none=True)
     wanted = _tidied(inputs.settings, {} if settings.declared else serving.kept_options, given)
     if serving.inputs:
-        old, new = (
-            _keys(serving.inputs, settings_of(serving), serving.plan),
-            _keys(inputs, wanted, plan),
-        )
+        old = _keys(serving.inputs, settings_of(serving), serving.plan)
+        new = _keys(inputs, wanted, plan)
     else:  # an earlier version's, of which the plan is all that is known
-        old, new = _flags(settings_of(serving), serving.plan), _flags(wanted, plan)
+        old, new = _facts(serving.plan), _facts(plan)
     # To name what runs more exactly, as `export` does, changes nothing.
-    pins = build_pin(serving)
+    pins = build_pin(serving) | {"models_max": serving.plan.models_max}
     for prefix, part in _parts(serving.plan):
-        pins |= {prefix + key: source for key, source in weight_pins(part).items()}
+        own = size_pins(part) | {_WEIGHTS_KEY[w.role]: w.exact_source for w in part.weights}
+        pins |= {prefix + key: value for key, value in own.items()}
     return [
         Difference(key=key, old=_shown(key, old.get(key)), new=_shown(key, new.get(key)))
         for key in new | old
         if new.get(key) not in (old.get(key), pins.get(key, old.get(key)))
+        and not (key.endswith(_ITS_FILE) and None in (old.get(key), new.get(key)))
     ]
 
 
@@ -140,14 +147,19 @@ def _keys(inputs: Inputs, settings: Values, plan: Plan) -> Values:
         keys = {key: value for key, value in model.values.items() if key not in _FOR_PEOPLE}
         keys = {"profile": model.name} | _dotted_values(keys)
         for file in file_keys.files(model.values):
-            keys[f"{_dotted(file.key)} (its file)"] = model.named_files.get(file.text)
+            keys[_dotted(file.key) + _ITS_FILE] = model.named_files.get(file.text)
         own |= {prefix + key: value for key, value in keys.items() if key not in ("port", "bind")}
     return layered(own, _address(settings, plan)) | {"models_max": inputs.models_max}
 
 
-def _flags(settings: Values, plan: Plan) -> Values:
-    flags = {f"{prefix}flags": shlex.join(part.flags) for prefix, part in _parts(plan)}
-    return {"profile": plan.profile} | flags | _address(settings, plan)
+def _facts(plan: Plan) -> Values:
+    facts = {"profile": plan.profile, "server": plan.server.location, "device": str(plan.device)}
+    facts |= {f"{prefix}flags": shlex.join(part.flags) for prefix, part in _parts(plan)}
+    return (
+        facts
+        | _address({"gateway": bool(plan.endpoint.gateway)}, plan)
+        | {"url": plan.endpoint.url}
+    )
 
 
 def _address(settings: Values, plan: Plan) -> Values:

@@ -75,13 +75,14 @@ def load_written(
     base: Path,
     user_dirs: Sequence[Path],
     place: str | None = None,
+    name: str | None = None,
 ) -> Loaded:
     """Load a profile that is named at `place`, or written there. Paths count from `base`."""
     if isinstance(spec, str) and is_model(spec, user_dirs, base):
         spec = Document({"model": spec}, {(): place or "PROFILE"})
     if isinstance(spec, Document):
         path, layers = None, _with_ancestors(spec, base, user_dirs, ())
-        name = name_for(spec.values)
+        name = name or name_for(spec.values)
     else:
         path = _find(spec, base, user_dirs, child=None, place=place)
         name, layers = catalog.name_of(path), chain_of(path, user_dirs, ())

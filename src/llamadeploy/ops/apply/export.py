@@ -21,6 +21,7 @@ from llamadeploy.weights import ollama
 Values = dict[str, Any]
 
 _NAME_A_BUILD = {"image", "server_bin", "llama_ref"}
+_CACHES = {"cache_ram", "context_checkpoints"}
 _PROFILES_SETTINGS = ("port", "bind", "image", "llama_ref")
 
 
@@ -45,19 +46,16 @@ def _entry(release: Release, reporter: Reporter) -> Values:
     if not any(_NAME_A_BUILD & keys.keys() for keys in (settings, *(m.values for m in recorded))):
         settings |= asked.build_pin(release)
     if plan.models:
-        own = (
-            inputs.model_dump(include={"models_max"}, exclude_none=True)
-            if inputs
-            else {"models_max": plan.models_max}
-        )
-        settings |= own
+        settings["models_max"] = plan.models_max
     models = []
     for model, part in zip(recorded, plan.parts, strict=True):
-        values = {key: value for key, value in model.values.items() if key not in settings}
-        values = _without_secrets(_pinned(values, part), reporter)
+        sizes = asked.size_pins(part) if inputs else {}
+        values = _without_secrets(_pinned(model.values | sizes, part), reporter)
+        # A cache is cut to the RAM that is spare at the moment, if it may be.
+        wishes = {*model.wishes, *sizes} - (sizes.keys() & _CACHES)
         if local := [file.text for file in file_keys.files(values) if file.is_local]:
             reporter.step(f"Another machine needs its own copy of {', '.join(local)}")
-        values = write.as_written(model.name, values, model.wishes, built_in=model.built_in)
+        values = write.as_written(model.name, values, wishes, built_in=model.built_in)
         values = {key: value for key, value in values.items() if key not in settings}
         models.append(write.model_entry(model.name, values))
     return write.entry_values(models, settings, is_router=bool(plan.models))

@@ -29,7 +29,7 @@ class Options:
 class Here:
     def __init__(self, file: str, entries: Sequence[Entry], options: Options, reporter: Reporter):
         self._file, self._entries, self._options, self._reporter = file, entries, options, reporter
-        self._steps: list[Step] = []
+        self.steps: list[Step] = []
         self._failed: list[Outcome] = []
         self._unlisted: list[Settings] = []
 
@@ -51,7 +51,7 @@ class Here:
         _require_own_ports([step for step in steps if step.is_local])
         sharing = Sharing(detect())
         steps = sharing.allot(steps, pruned, force=self._options.force)
-        self._steps = _in_order(steps, sharing)
+        self.steps = _in_order(steps, sharing)
         removed = [Outcome(name=each.name, action="removed") for each in self._unlisted]
         return [*(step.expected() for step in steps), *self._failed, *removed]
 
@@ -60,7 +60,7 @@ class Here:
         yield from self._failed
         for settings in self._unlisted if self._options.prune else ():
             yield self._attempt(settings.name, partial(self._remove, settings))
-        for step in self._steps:
+        for step in self.steps:
             was = step.serving.inputs.file if step.serving and step.serving.inputs else None
             if was not in (None, self._file):
                 self._reporter.warn(f"`{step.name}` was made by {was}, and is now this file's.")

@@ -127,8 +127,7 @@ def _model(
         raise _refuse(place, "this is not a profile", fix)
     name = _validated(Named, document.part(key, spec)).name
     written = document.part(key, {each: spec[each] for each in spec if each != "name"})
-    loaded = loader.load_written(written, [changes], base, dirs)
-    return replace(loaded, name=name, built_in=False) if name and name != loaded.name else loaded
+    return loader.load_written(written, [changes], base, dirs, name=name)
 
 
 def _require_known(document: Document, key: Key, values: dict[str, Any]) -> None:

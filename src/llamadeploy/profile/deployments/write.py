@@ -14,14 +14,13 @@ def as_written(
 ) -> dict[str, Any]:
     """The keys that make that profile, with no file of the user's."""
     builtin = catalog.builtin_dir() / f"{name}.yaml"
-    if not (built_in and builtin.exists()):
-        adjustable = [key for key in values if key in wishes]
-        return values | ({"adjustable": adjustable} if adjustable else {})
-    below = loader.load(str(builtin)).profile.as_values()
-    own = _overrides(below, values)
-    # A value that was set to the built-in's own no longer gives way.
-    same = {key: values[key] for key in values if key not in wishes and key not in own}
-    return {"extends": name} | same | own
+    if built_in and builtin.exists():
+        below = loader.load(str(builtin)).profile.as_values()
+        # A value that was set to the built-in's own no longer gives way, so it is written too.
+        own = {key: value for key, value in values.items() if key not in wishes}
+        values = {"extends": name} | own | _overrides(below, values)
+    adjustable = [key for key in values if key in wishes and key != "extends"]
+    return values | ({"adjustable": adjustable} if adjustable else {})
 
 
 def _overrides(below: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:
