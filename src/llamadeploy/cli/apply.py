@@ -66,8 +66,8 @@ def apply(
         if outcome.action == "failed" and not outcome.host:  # a host has said so itself
             output.failure(outcome.failure, as_json=False)
         outcomes.append(outcome)
-    for each in unlisted:
-        output.reporter.warn(f"{each.label} is no longer in the file. --prune stops it.")
+    for name in (each.name for each in unlisted if not each.host):
+        output.reporter.warn(f"The file no longer puts `{name}` on this machine. --prune stops it.")
     order = [each.label for each in expected]
     outcomes.sort(key=lambda each: order.index(each.label) if each.label in order else len(order))
     facts = {
@@ -76,7 +76,7 @@ def apply(
     }
     if not as_json:
         _show(outcomes, would=only_looks)
-    if failure := _failure(outcomes, check=check):
+    if failure := _failure(outcomes, check=check, as_json=as_json):
         failure.details |= facts
         raise failure
     if as_json:
@@ -125,13 +125,15 @@ def _show(outcomes: Sequence["Outcome"], *, would: bool) -> None:
     output.table(rows or [("The file lists no deployment.",)])
 
 
-def _failure(outcomes: Sequence["Outcome"], *, check: bool) -> Failure | None:
+def _failure(outcomes: Sequence["Outcome"], *, check: bool, as_json: bool) -> Failure | None:
     if failed := [each for each in outcomes if each.action == "failed"]:
         first, labels = failed[0].failure, ", ".join(each.label for each in failed)
-        message = f"{len(failed)} of {len(outcomes)} failed ({labels}). {first.message}"
-        return Failure(first.cause, message, first.fix)
+        message = f"{len(failed)} of {len(outcomes)} failed ({labels})."
+        if as_json:  # a script wants the reason, which a person has just read
+            return Failure(first.cause, f"{message} {first.message}", first.fix)
+        return Failure(first.cause, message, "See each one's error above.")
     if check and (differing := [each.label for each in outcomes if each.action != "unchanged"]):
         removed = any(each.action == "removed" for each in outcomes)
-        fix = f"`llamadeploy apply{' --prune' * removed}` makes them match."
+        fix = f"To make them match, run this without --check{', and with --prune' * removed}."
         return Failure("drift", f"These differ from the file: {', '.join(differing)}.", fix)
     return None

@@ -36,6 +36,10 @@ class Step:
             if found.phase not in ("serving", "sleeping") or serving.latest_proof.fault:
                 now = "failed its last proof" if found.running else found.phase
                 changes.append(Difference(key="state", old=now, new="serving"))
+            elif found.problem and not changes:  # such as a replica that is gone
+                changes.append(
+                    Difference(key="state", old=found.problem.rstrip("."), new="serving")
+                )
             if not changes and entry.settings.declared and entry.settings.declared.allowance:
                 changes += _given_up(serving.plan, preview.plan)
         return cls(entry, preview, serving, tuple(changes))
@@ -72,7 +76,8 @@ class Step:
             reporter.warn(warning)
         now = backend_for(entry.settings).deployment.require_running()
         kept = self.serving and self.serving.proof.at == now.proof.at  # that of its start
-        action = "unchanged" if kept else "changed" if self.serving else "created"
+        mended = any(change.key == "state" for change in self.changes)
+        action = "unchanged" if kept and not mended else "changed" if self.serving else "created"
         return self.expected().model_copy(update={"action": action, "url": found.url})
 
 
