@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -42,6 +42,8 @@ class Loaded:
     files: tuple[Path, ...] = ()  # the user's own that it was read from
     overridden: tuple[userfile.Key, ...] = ()  # by --set, or beside it in a file of deployments
     built_in: bool = False  # it is the built-in profile of its name, with any overrides
+    # Its paths as they were written, since on another machine `~` is another folder.
+    spellings: Mapping[str, str] = field(default_factory=dict, compare=False)
 
 
 def load_and_report(
@@ -102,6 +104,7 @@ def load_written(
         merged.values = _merge(merged.values, layer.values)
         merged.values |= {key: None for key in DECLINABLE if layer.values.get(key, "") is None}
         merged.places |= layer.places
+        merged.spellings |= layer.spellings
     merged.places[()] = layers[-1].place(())
     try:
         profile = Profile.model_validate(merged.values)
@@ -119,6 +122,7 @@ def load_written(
         files=tuple(file for file in read if not catalog.is_builtin(file)),
         built_in=bool(read) and all(map(catalog.is_builtin, read)) and read[-1].stem == name,
         overridden=tuple(key for change in changes for key in userfile.flattened(change.values)),
+        spellings=merged.spellings,
     )
 
 
@@ -265,5 +269,6 @@ def _merge(base: dict[str, Any], top: dict[str, Any]) -> dict[str, Any]:
 
 def _anchored(document: Document, base: Path) -> Document:
     """Make paths absolute while we still know which file they count from."""
+    document.spellings = {f.anchored(base): f.text for f in file_keys.files(document.values)}
     document.values = file_keys.with_files(document.values, lambda file: file.anchored(base))
     return document

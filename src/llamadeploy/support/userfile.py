@@ -27,6 +27,8 @@ class Unquoted(str):
 class Document:
     values: dict[str, Any] = field(default_factory=dict)
     places: dict[Key, str] = field(default_factory=dict)
+    # How each path that has been made absolute was written.
+    spellings: dict[str, str] = field(default_factory=dict, kw_only=True)
 
     def place(self, key: Key) -> str:
         """Where `key` was set, or else its nearest parent."""

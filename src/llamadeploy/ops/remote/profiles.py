@@ -1,5 +1,6 @@
 """Local profiles for a host: each file is copied, with its paths turned to their copies'."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +11,7 @@ from pydantic import ValidationError
 
 from llamadeploy.deploy import model_choice
 from llamadeploy.errors import InvalidInput
-from llamadeploy.ops.remote.uploads import Uploads
+from llamadeploy.ops.remote.uploads import Uploads, require_absolute
 from llamadeploy.profile import catalog, file_keys, loader
 from llamadeploy.profile.audit import files_within
 from llamadeploy.profile.deployments import write
@@ -35,22 +36,44 @@ def pack(
 
 def pack_entry(entry: Entry, uploads: Uploads) -> Values:
     """An entry of a file of deployments, for a copy of that file."""
-    models = []
-    for loaded in entry.models:
-        profile = model_choice.settle_offline(loaded, uploads.reporter).profile
-        profile = profile if "model" in profile.local_sources() else loaded.profile
-        values = write.as_written(
-            loaded.name, profile.as_values(), loaded.wishes, built_in=loaded.built_in
-        )
-        packed = _pack_files(values, Path.cwd(), uploads, None, in_copy=True)
-        models.append(write.model_entry(loaded.name, packed))
     given = entry.settings.explicit - {"name", "profile_dirs"}
-    settings = entry.settings.model_dump(mode="json", include=set(given)) | dict(entry.programs)
-    for key in settings.keys() & {"tls_cert", "tls_key"}:
-        if uploads.is_here(settings[key], Path.cwd()):
-            settings[key] = uploads.beside(uploads.add_file(Path(settings[key])))
+    settings = entry.settings.model_dump(mode="json", include=set(given))
+    for key, written in entry.spellings:
+        if key in ("tls_cert", "tls_key"):
+            path = _here_or_as_written(settings[key], written)
+            is_here = uploads.is_here(path, Path.cwd())
+            settings[key] = uploads.beside(uploads.add_file(Path(path))) if is_here else path
+        else:  # a program of the host's, which counts from its home folder as an option would
+            is_relative = "/" in written and not written.startswith(("/", "~"))
+            settings[key] = f"~/{written}" if is_relative else written
     settings |= {"models_max": entry.models_max} if entry.models_max else {}
+    models = [_pack_in_place(loaded, uploads) for loaded in entry.models]
     return write.entry_values(models, dict(sorted(settings.items())), is_router=entry.is_router)
+
+
+def _pack_in_place(loaded: Loaded, uploads: Uploads) -> str | Values:
+    def located(file: NamedFile) -> str:
+        written = loaded.spellings.get(file.text, file.text)
+        return _here_or_as_written(file.text, written) if file.is_local else file.text
+
+    profile = loaded.profile
+    if (model := profile.local_sources().get("model")) and model.exists():
+        # Its copy has a folder to itself, so the host could not find a projector beside it.
+        profile = model_choice.settle_offline(loaded, uploads.reporter).profile
+    values = write.as_written(
+        loaded.name, profile.as_values(), loaded.wishes, built_in=loaded.built_in
+    )
+    values = file_keys.with_files(values, located)
+    return write.model_entry(
+        loaded.name, _pack_files(values, Path.cwd(), uploads, None, in_copy=True)
+    )
+
+
+def _here_or_as_written(path: str, written: str) -> str:
+    if os.path.lexists(path):
+        return path
+    require_absolute(written, Path(path))
+    return written
 
 
 def _pack_spec(

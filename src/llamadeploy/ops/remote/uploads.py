@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -21,6 +22,13 @@ from llamadeploy.weights.source import shard_names
 _Source = Path | bytes
 
 
+def require_absolute(text: str, missing: Path) -> None:
+    """Refuse a path that is not here, unless it is written so that it can be a host's own."""
+    if not text.startswith(("/", "~")):
+        fix = "Check the path. To name a file on the box, start it with / or a quoted ~."
+        raise InvalidInput("invalid-usage", f"{missing} does not exist.", fix)
+
+
 class Uploads:
     """Collects the files to send. Each `add` returns what stands for the copy's path in a job.
 
@@ -37,9 +45,7 @@ class Uploads:
         """Whether a file is local. If not, a path that starts at `/` or `~` is the host's own."""
         if os.path.lexists(base / paths.expand(text)):
             return True
-        if not text.startswith(("/", "~")):
-            fix = "Check the path. To name a file on the box, start it with / or a quoted ~."
-            raise InvalidInput("invalid-usage", f"{base / text} does not exist.", fix)
+        require_absolute(text, base / text)
         self.reporter.step(f"{text} is not on this machine, so it is taken to be on the box")
         return False
 
@@ -88,6 +94,12 @@ class Uploads:
     def beside(self, copy: str) -> str:
         """A copy's path as seen from another copy, which is the same on every host."""
         return f"../{copy.removeprefix(PLACEHOLDER)}"
+
+    def original_of(self, path: str) -> str:
+        """The local file of which a host's path is the copy, or else that path."""
+        found = re.fullmatch(f"/.*/([0-9a-f]{{{KEY_LENGTH}}})/(.+)", path)
+        source = self.sources.get((found[1], found[2])) if found else None
+        return str(source) if isinstance(source, Path) else path
 
     def key_of(self, copy: str) -> str:
         return copy.removeprefix(PLACEHOLDER).partition("/")[0]

@@ -18,8 +18,8 @@ class Entry:
     models_max: int | None = None
     hosts: tuple[str, ...] = ()  # none: this machine
     place: str = ""  # its line
-    # Programs as they were written, since on another machine their paths are its own.
-    programs: tuple[tuple[str, str], ...] = ()
+    # The settings that are paths, as they were written: on another machine they may be its own.
+    spellings: tuple[tuple[str, str], ...] = ()
 
     @property
     def name(self) -> str:

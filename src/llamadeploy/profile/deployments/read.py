@@ -30,6 +30,7 @@ from llamadeploy.support.userfile import Document, Key
 _CAUSE = "invalid-config"
 _HINT = "docs/apply.md describes the file."
 _PROGRAMS = ("server_bin", "caddy_bin")
+_PATHS = (*_PROGRAMS, "tls_cert", "tls_key")
 _Section = TypeVar("_Section", bound=BaseModel)
 
 
@@ -86,7 +87,7 @@ def _entry(document: Document, name: str, written: object, path: Path) -> Entry:
     own = _validated(OwnKeys, part(OwnKeys.model_fields))
     options = part(SETTINGS)
     options.put("name", name, place)
-    programs = tuple((each, str(values[each])) for each in _PROGRAMS if values.get(each))
+    spellings = tuple((each, str(values[each])) for each in _PATHS if values.get(each))
     settings = settings_with(_anchored(options, base), _CAUSE)
     changes = part(each for each in Profile.model_fields if each not in SETTINGS)
     specs: list[tuple[Key, Any]] = [
@@ -112,7 +113,7 @@ def _entry(document: Document, name: str, written: object, path: Path) -> Entry:
         own.models_max,
         own.host,
         place,
-        programs,
+        spellings,
     )
 
 
@@ -149,11 +150,15 @@ def _anchored(options: Document, base: Path) -> Document:
     """Make the settings' paths count from the file's folder. A bare program is one on PATH."""
 
     def anchored(value: Any) -> Any:
-        return str(base / paths.expand(value)) if isinstance(value, str) else value
+        if not isinstance(value, str) or "\0" in value:
+            return value
+        # Not through `base`, whose name on a host changes with each edit of the file.
+        goes_up = value.startswith("../")
+        return str(paths.absolute(value, base) if goes_up else base / paths.expand(value))
 
     for key, value in options.values.items():
         on_path = isinstance(value, str) and "/" not in value and not (base / value).exists()
-        if key in ("tls_cert", "tls_key") or (key in _PROGRAMS and not on_path):
+        if key in _PATHS and not (key in _PROGRAMS and on_path):
             options.values[key] = anchored(value)
         elif key == "profile_dirs" and isinstance(folders := listed(value), list):
             options.values[key] = list(map(anchored, folders))
