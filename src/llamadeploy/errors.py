@@ -4,6 +4,9 @@ import errno
 from collections.abc import Sequence
 from difflib import get_close_matches
 
+# Set by a llamadeploy that runs another and will report its failure, which is then only JSON.
+CALLER_REPORTS = "LLAMADEPLOY_CALLER_REPORTS"
+
 
 class Failure(Exception):
     """Something went wrong, and we know what."""

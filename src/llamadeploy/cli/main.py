@@ -13,7 +13,7 @@ import typer
 from llamadeploy import __version__
 from llamadeploy.cli import help_pages, near_names, output
 from llamadeploy.cli.other_tools import AdvisingGroup
-from llamadeploy.errors import Interrupted, InvalidInput, as_failure
+from llamadeploy.errors import CALLER_REPORTS, Interrupted, InvalidInput, as_failure
 
 # The modules of this package that hold commands.
 _MODULES = (
@@ -112,7 +112,10 @@ def main() -> NoReturn:
             raise
         failure = _usage(error) if isinstance(error, typer.TyperException) else as_failure(error)
         own_args = takewhile(lambda arg: arg != "--", sys.argv)  # the rest may be a client's
-        output.failure(failure, as_json="--json" in own_args)
+        if os.environ.get(CALLER_REPORTS):
+            output.json_failure(failure)
+        else:
+            output.failure(failure, as_json="--json" in own_args)
         code = failure.exit_code
     gc.freeze()  # nor is there a point in collecting on the way out
     sys.exit(code)

@@ -119,13 +119,17 @@ def failure(error: Failure, *, as_json: bool) -> None:
     if "restore_error" in details:
         _say("error: ", f"What served before did not come back: {details['restore_error']}", "red")
     if as_json:
-        facts = {"cause": error.cause, "message": error.message, "fix": error.fix}
-        with suppress(OSError):
-            json_result({"ok": False, **facts, "evidence": error.evidence, **details})
+        json_failure(error)
     try:
         typer.echo(nl=False)  # flushes
     except OSError:
         _give_up_stdout()
+
+
+def json_failure(error: Failure) -> None:
+    facts = {"cause": error.cause, "message": error.message, "fix": error.fix}
+    with suppress(OSError):
+        json_result({"ok": False, **facts, "evidence": error.evidence, **error.details})
 
 
 def guard_logging() -> None:

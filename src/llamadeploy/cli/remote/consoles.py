@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from llamadeploy.cli import output
+from llamadeploy.errors import Failure
 from llamadeploy.ops.remote.agent.wire import Terminal
 from llamadeploy.ops.remote.runner import Console
 from llamadeploy.report import Reporter
@@ -40,6 +41,9 @@ class Direct(Console):
         with suppress(OSError):
             sys.stderr.buffer.write(data)
             sys.stderr.flush()
+
+    def failure(self, failure: Failure) -> None:
+        output.failure(failure, as_json=False)
 
     @contextmanager
     def keyboard(self) -> Iterator[int | None]:

@@ -55,10 +55,10 @@ class Here:
         removed = [Outcome(name=each.name, action="removed") for each in self._unlisted]
         return [*(step.expected() for step in steps), *self._failed, *removed]
 
-    def apply(self) -> Iterator[Outcome]:
+    def apply(self, *, prune: bool) -> Iterator[Outcome]:
         """Carry out what `check` found. What is pruned goes first, to free its port and memory."""
         yield from self._failed
-        for settings in self._unlisted if self._options.prune else ():
+        for settings in self._unlisted if prune else ():
             yield self._attempt(settings.name, partial(self._remove, settings))
         for step in self.steps:
             was = step.serving.inputs.file if step.serving and step.serving.inputs else None

@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from llamadeploy.errors import Failure, Interrupted, InvalidInput
+from llamadeploy.errors import CALLER_REPORTS, Failure, Interrupted, InvalidInput
 from llamadeploy.ops.apply.here import Options
 from llamadeploy.ops.apply.outcome import Outcome
 from llamadeploy.ops.remote import groups
@@ -18,10 +18,10 @@ from llamadeploy.ops.remote.runner import Console, Remote
 from llamadeploy.ops.remote.uploads import Uploads
 from llamadeploy.profile.deployments.entry import Entry
 from llamadeploy.profile.deployments.keys import NAME, ORIGIN_KEY, Origin
-from llamadeploy.report import SILENT
 from llamadeploy.support import files, paths, yamlfile
 
 _HOSTS = TypeAdapter(list[str])
+_OF_AN_UNDO = ("restored", "restore_error")
 
 
 class OnHost:
@@ -39,33 +39,51 @@ class OnHost:
 
     def check(self, *, quiet: bool) -> list[Outcome]:
         """As `Here.check`. A host that can't be reached fails its own entries, and no others."""
-        ended = self._run(["--dry-run"], Console() if quiet else self._console(), changes=False)
+        self._remote.reporter.step(f"Checking {self._host}")
+        uploads = Uploads(self._remote.reporter, for_a_look=True)
+        console = Console() if quiet else self._console()
+        flags = ["--dry-run", *["--prune"] * self._options.prune]
+        ended = self._run(flags, uploads, console, changes=False)
         self._unreached = ended.failure
         if not ended.failure and "deployments" not in ended.facts():
             raise self._failure(ended)
-        return self._outcomes(ended, "unlisted")
+        unlisted = ended.facts().get("unlisted", ())
+        removed = [Outcome(name=name, action="removed", host=self._host) for name in unlisted]
+        return [*self._outcomes(ended, uploads, console), *removed]
 
-    def apply(self) -> Iterator[Outcome]:
-        if self._unreached:
-            yield from self._all_failed(self._unreached)
+    def apply(self, *, prune: bool) -> Iterator[Outcome]:
+        console, uploads = self._console(), Uploads()
+        if self._unreached and self._options.force and not self._entries:
+            self._remote.reporter.warn(f"{self._unreached.message} What runs there is left.")
+            _note(self._file, self._host, is_named=False)
             return
-        self._remote.reporter.step(f"== on {self._host}")
-        _note(self._file, self._host, has_entries=True)
-        ended = self._run(["--yes"] * self._options.yes, self._console(), changes=True)
-        if not (self._entries or ended.code or ended.facts().get("unlisted")):
-            _note(self._file, self._host, has_entries=False)
-        yield from self._outcomes(ended)
+        if self._unreached:
+            yield from self._all_failed(self._unreached, console)
+            return
+        # One that only --host names is not the file's to prune later.
+        if is_named := any(entry.hosts for entry in self._entries):
+            _note(self._file, self._host, is_named=True)
+        flags = ["--yes"] * self._options.yes + ["--prune"] * prune
+        ended = self._run(flags, uploads, console, changes=True)
+        if not (is_named or ended.code or ended.facts().get("unlisted")):
+            _note(self._file, self._host, is_named=False)
+        yield from self._outcomes(ended, uploads, console)
 
-    def _run(self, flags: list[str], console: Console, *, changes: bool) -> groups.HostOutcome:
-        uploads = Uploads(self._remote.reporter if changes else SILENT, for_a_look=not changes)
-        flags += ["--prune"] * self._options.prune + ["--force"] * self._options.force
+    def _run(
+        self, flags: list[str], uploads: Uploads, console: Console, *, changes: bool
+    ) -> groups.HostOutcome:
         copy = uploads.add_text(NAME, self._text(uploads))
-        variables = variables_to_send(*HUB_VARIABLES)
-        job = Job(["apply", "--json", *flags, "--", copy], variables, uploads, changes=changes)
+        args = ["apply", "--json", *flags, *["--force"] * self._options.force, "--", copy]
+        variables = variables_to_send(*HUB_VARIABLES) | {CALLER_REPORTS: "1"}
         with closing(self._remote):
-            ended = groups.attempt(self._remote, job, console)
+            ended = groups.attempt(
+                self._remote, Job(args, variables, uploads, changes=changes), console
+            )
         if self._remote.interrupts or ended.code == Interrupted.exit_code:
-            raise Interrupted
+            said, interrupted = ended.facts(), Interrupted()
+            interrupted.fix = said.get("fix") or interrupted.fix
+            interrupted.details |= {key: said[key] for key in _OF_AN_UNDO if key in said}
+            raise interrupted
         return ended
 
     def _text(self, uploads: Uploads) -> str:
@@ -78,16 +96,24 @@ class OnHost:
                 packed[entry.name] = pack_entry(entry, uploads)
         return yamlfile.dump({ORIGIN_KEY: origin.model_dump(), "deployments": packed})
 
-    def _outcomes(self, ended: groups.HostOutcome, *further: str) -> list[Outcome]:
+    def _outcomes(
+        self, ended: groups.HostOutcome, uploads: Uploads, console: Console
+    ) -> list[Outcome]:
         if ended.failure or "deployments" not in (facts := ended.facts()):
-            return list(self._all_failed(ended.failure or self._failure(ended)))
-        found = [*facts["deployments"]]
-        found += [{"name": name, "action": "removed"} for key in further for name in facts[key]]
-        return [Outcome.model_validate(each | {"host": self._host}) for each in found]
+            return self._all_failed(ended.failure or self._failure(ended), console)
+        for change in (change for each in facts["deployments"] for change in each["changes"]):
+            if isinstance(change["new"], str):
+                change["new"] = uploads.original_of(change["new"])
+        return [Outcome.model_validate(e | {"host": self._host}) for e in facts["deployments"]]
 
-    def _all_failed(self, failure: Failure) -> Iterator[Outcome]:
-        for name in [entry.name for entry in self._entries] or ["(what is to be pruned)"]:
-            yield Outcome.failed(name, failure, host=self._host)
+    def _all_failed(self, failure: Failure, console: Console) -> list[Outcome]:
+        if not self._entries:
+            forget = "If it is gone for good, `llamadeploy apply --prune --force` forgets it."
+            fix = f"{forget} {failure.fix}"
+            failure = Failure(failure.cause, failure.message, fix, failure.evidence)
+        console.failure(failure)
+        names = [entry.name for entry in self._entries] or ["pruning"]
+        return [Outcome.failed(name, failure, host=self._host) for name in names]
 
     def _failure(self, ended: groups.HostOutcome) -> Failure:
         said = ended.facts()
@@ -103,8 +129,8 @@ def earlier_hosts(file: str) -> list[str]:
     return []
 
 
-def _note(file: str, host: str, *, has_entries: bool) -> None:
-    hosts = [each for each in earlier_hosts(file) if each != host] + [host] * has_entries
+def _note(file: str, host: str, *, is_named: bool) -> None:
+    hosts = [each for each in earlier_hosts(file) if each != host] + [host] * is_named
     files.write_atomic(_record(file), _HOSTS.dump_json(hosts))
 
 

@@ -39,6 +39,9 @@ class Console:
     def stderr(self, data: bytes) -> None:
         self.errors += data
 
+    def failure(self, failure: Failure) -> None:
+        """One that the host could not report itself."""
+
     @contextmanager
     def keyboard(self) -> Iterator[int | None]:
         """A descriptor to read keys from while the command runs."""
