@@ -9,7 +9,7 @@ INFO = BackendInfo(
     place="Kubernetes",
     own_settings=frozenset(ClusterChoices.model_fields),
     instead_of={
-        "router": "Run a deployment for each model, each with its own --name.",
+        "router": "Run a deployment for each model, each with a name of its own.",
         "key": "Its keys are the lines of the file that `status` names: `down`, edit it, and `up`.",
         "slots": "A slot belongs to one replica; reach that with `kubectl port-forward`.",
         "tune": "Tune on one machine with the same GPU, and deploy the profile that it writes.",

@@ -9,7 +9,7 @@ from llamadeploy.deploy.options import as_option
 from llamadeploy.deploy.state.folder import Deployment
 from llamadeploy.errors import Failure, InvalidInput
 from llamadeploy.plan.kubernetes import OWNER, Names, digest
-from llamadeploy.runtime.kubectl import Kubectl, find_place
+from llamadeploy.runtime.kubectl import Kubectl, Place, find_place
 from llamadeploy.runtime.pods import Pod
 from llamadeploy.settings import Settings
 
@@ -52,6 +52,8 @@ class ClusterDeployment(Deployment[ClusterState]):
         if not state.place or (self._fresh and not (state.serving or state.pending)):
             return Kubectl(find_place(settings.kube_context, settings.namespace))
         self.require_same_place()
+        if settings.declared and state.serving:
+            self._require_default_place(state.place, state.serving.spec)
         now = find_place(state.place.context, state.place.namespace)
         if now != state.place:
             raise Failure(
@@ -67,11 +69,22 @@ class ClusterDeployment(Deployment[ClusterState]):
             return
         for key, held in {"kube_context": place.context, "namespace": place.namespace}.items():
             if key in self.settings.explicit and getattr(self.settings, key) != held:
-                raise InvalidInput(
-                    "invalid-usage",
-                    f"The deployment `{self.name}` lives in {place}.",
-                    f"Leave out {as_option(key)}. To move it, run `down` and then `up`.",
-                )
+                raise self._cannot_move(place, key)
+
+    def _require_default_place(self, place: Place, serving: Spec) -> None:
+        """A key that is taken out of a file goes back to its default, which may be elsewhere."""
+        settings = self.settings
+        for key, part in (("kube_context", "context"), ("namespace", "namespace")):
+            if getattr(serving.cluster_options, key) and key not in settings.explicit:
+                default = find_place(settings.kube_context, settings.namespace)
+                if getattr(default, part) != getattr(place, part):
+                    raise self._cannot_move(place, key)
+
+    def _cannot_move(self, place: Place, key: str) -> InvalidInput:
+        fix = f"Leave out {as_option(key)}. To move it, run `down` and then `up`."
+        if self.settings.declared:
+            fix = f"Put its `{key}` back. To move it, run `{self.command('down')}` first."
+        return InvalidInput("invalid-usage", f"The deployment `{self.name}` lives in {place}.", fix)
 
     def pods(self) -> list[Pod]:
         """The servers' pods, of any revision."""

@@ -36,8 +36,8 @@ def resolve(
     """Combine them. Options stay until `down`, and a switch also keeps the port and the key."""
     for key, instead in _MEANINGLESS.items():
         if key in settings.explicit and getattr(settings, key):
-            message = f"{as_option(key)} has no meaning on Kubernetes."
-            raise InvalidInput("invalid-usage", message, instead)
+            named = f"`{key}`" if settings.declared else as_option(key)
+            raise InvalidInput("invalid-usage", f"{named} has no meaning on Kubernetes.", instead)
     keys = {*Choices.model_fields, *ClusterChoices.model_fields} - _MEANINGLESS.keys()
     ambient = settings.model_dump(include=keys - settings.explicit)
     given = settings.model_dump(include=keys & settings.explicit)

@@ -92,7 +92,11 @@ def prepare(
     located = downloads.locate(loaded, reporter, ask_hub=ask_hub)
     node_labels = dict(label.split("=") for label in wanted.node_labels or ())
     gpu_nodes = nodes.gpu_nodes(cluster.kubectl, node_labels) if live else None
-    target = nodes.choose_target(resolved, profile, last, gpu_nodes, reporter)
+    # A `target` that is taken out of a file must not live on as the last one.
+    withdrawn = settings.declared and last and last.options.target
+    target = nodes.choose_target(
+        resolved, profile, None if withdrawn else last, gpu_nodes, reporter
+    )
     driver = nodes.oldest_driver(target, gpu_nodes)
     image = _image(resolved, target, driver, reporter, live=live)
     key_file = None if choices.auth is False else cluster.key_file
