@@ -39,7 +39,9 @@ def planned(folder, monkeypatch):
     monkeypatch.setenv("LLAMADEPLOY_SERVER_BIN", str(llama.november()))
     monkeypatch.setattr(deployment.LocalDeployment, "is_running", lambda self, plan: True)
     monkeypatch.setattr(deployment.LocalDeployment, "usage", lambda self, plan: None)
-    monkeypatch.setattr(backend, "status_of", lambda *_, **__: SimpleNamespace(phase="serving"))
+    monkeypatch.setattr(
+        backend, "status_of", lambda *_, **__: SimpleNamespace(phase="serving", problem=None)
+    )
 
     def plan(host, *, run=False, force=False, **entries):
         for module in (steps, here):
