@@ -10,7 +10,10 @@ IN_DOCKER = pytest.param("docker", marks=[pytest.mark.engine, pytest.mark.slow])
 
 
 def changes(preview):
-    return {change["key"]: (change["old"], change["new"]) for change in preview["changes"]}
+    """Less the prompt cache, whose size follows the RAM that is spare at the moment."""
+    return {
+        c["key"]: (c["old"], c["new"]) for c in preview["changes"] if "cache_ram" not in c["key"]
+    }
 
 
 @pytest.mark.parametrize("site", ["native", IN_DOCKER], indirect=True)

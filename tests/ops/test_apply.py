@@ -45,8 +45,9 @@ def actions(report):
 
 
 def changes(report):
+    """Less the prompt cache, whose size follows the RAM that is spare at the moment."""
     found = (change for each in report["deployments"] for change in each["changes"])
-    return {change["key"]: (change["old"], change["new"]) for change in found}
+    return {c["key"]: (c["old"], c["new"]) for c in found if "cache_ram" not in c["key"]}
 
 
 def servers(cli, name):
@@ -198,6 +199,30 @@ def test_an_export_is_pinned_holds_no_secret_and_changes_nothing_here(cli, secon
     cli("down")
     second("apply")
     assert plan_of(second, "default") == expected
+
+
+@pytest.mark.slow
+def test_new_content_under_the_same_keys_is_drift(cli, hub, models):
+    hub.publish("owner/repo", {"smol-Q8_0.gguf": models.smollm.read_bytes()})
+    (template := cli.folder / "chat.jinja").write_text("{{ messages[0].content }}")
+    server = cli.script("server", f'#!/bin/sh\nexec {llama.november()} "$@"\n')
+    keys = {"chat_template_file": template, "server_bin": server, "port": free_port()}
+    declare(cli, one={"profile": "hf://owner/repo:Q8_0", **QUICK, "probes": [], **keys})
+    cli("apply")
+
+    def drifts():
+        found = list(changes(cli.fails("apply", "--check")))
+        assert actions(cli.json("apply")) == {"one": "changed"} and cli("apply", "--check")
+        return found
+
+    template.write_text("{{ messages[0].content }}!")
+    assert drifts() == ["chat_template_file (its file)"]
+    server.write_text(server.read_text() + "\n")
+    assert drifts() == ["server (its file)"]
+    hub.publish("owner/repo", {"smol-Q8_0.gguf": models.scrambled.read_bytes()})
+    cli("apply", "--check")  # a pin holds until it is updated
+    cli("pull", "hf://owner/repo:Q8_0", "--update")
+    assert drifts() == ["weights"]
 
 
 @pytest.mark.slow

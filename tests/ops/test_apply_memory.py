@@ -111,18 +111,18 @@ def test_what_the_user_fixed_must_fit_together(planned):
     assert planned(machine(12_000), force=True, a=dict(fixed), b=dict(fixed))
 
 
-def test_a_running_entry_gives_up_memory_only_if_a_new_one_needs_it(planned):
-    held = on_gpu(planned(machine(24_000), run=True, moe={}))["moe"]
-    found = planned(machine((24_000, 24_000 - held)), dense={}, moe={})
-    assert [(name, step.action) for name, step in found.items()] == [
-        ("moe", "changed"),
-        ("dense", "created"),
-    ]
-    assert "experts (to make room)" in [change.key for change in found["moe"].changes]
-    assert sum(on_gpu(found).values()) <= 24_000 - 300
+@pytest.mark.parametrize("card", [16_000, 24_000])
+def test_a_running_entry_gives_up_memory_before_a_new_one_takes_it(planned, card):
+    held = on_gpu(planned(machine(card), run=True, moe={}))["moe"]
+    found = planned(machine((card, card - held)), dense={}, moe={})
+    in_order = [(name, step.action) for name, step in found.items()]
+    assert in_order == [("moe", "changed"), ("dense", "created")]
+    assert "experts (chosen)" in [change.key for change in found["moe"].changes]
+    assert sum(on_gpu(found).values()) <= card - 300
 
-    found = planned(machine((48_000, 48_000 - held)), run=True, moe={})
-    held = on_gpu(found)["moe"]
-    found = planned(machine((48_000, 48_000 - held)), dense={}, moe={})
+
+def test_a_running_entry_keeps_its_memory_if_a_new_one_fits_beside_it(planned):
+    held = on_gpu(planned(machine(39_000), run=True, moe={}))["moe"]
+    found = planned(machine((39_000, 39_000 - held)), dense={}, moe={})
     assert (found["moe"].action, on_gpu(found)["moe"]) == ("unchanged", held)
-    assert sum(on_gpu(found).values()) <= 48_000 - 300
+    assert sum(on_gpu(found).values()) <= 39_000 - 300

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from llamadeploy import causes, old_paths
-from llamadeploy.deploy import asked, transaction
+from llamadeploy.deploy import asked, compare, transaction
 from llamadeploy.deploy.backend import AnyBackend, Backend, ChangeT
 from llamadeploy.deploy.choose_backend import backend_for, forget_others
 from llamadeploy.deploy.results import Preview, Status
@@ -174,17 +174,17 @@ def preview_down(settings: Settings) -> Status:
 def serve(backend: Backend[Any, ChangeT], change: ChangeT, inputs: Inputs) -> None:
     """The end of `up`, for one model or for a router."""
     plan = backend.describe(change).plan
-    asked.warn_of_losses(backend.deployment, inputs, plan, backend.settings, backend.reporter)
+    compare.warn_of_losses(backend.deployment, inputs, plan, backend.settings, backend.reporter)
     transaction.serve(backend, change, inputs)
 
 
 def compared(backend: AnyBackend, preview: Preview, inputs: Inputs) -> Preview:
     """The end of its dry run."""
     plan, settings = preview.plan, backend.settings
-    asked.warn_of_losses(backend.deployment, inputs, plan, settings, backend.reporter)
+    compare.warn_of_losses(backend.deployment, inputs, plan, settings, backend.reporter)
     if not (serving := backend.deployment.read().serving):
         return preview
-    return replace(preview, differences=asked.differences(serving, inputs, plan, settings))
+    return replace(preview, differences=compare.differences(serving, inputs, plan, settings))
 
 
 def change_again(backend: Backend[Any, ChangeT]) -> ChangeT:

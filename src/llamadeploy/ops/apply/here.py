@@ -105,7 +105,7 @@ def _in_order(steps: Sequence[Step], sharing: Sharing) -> list[Step]:
     """Those that give up memory or a port go first. llama.cpp's --fit takes what is left, last."""
 
     def turn(step: Step) -> int:
-        return 2 if not step.plan.footprint else 0 if sharing.growth(step) < 0 else 1
+        return 2 if not step.plan.footprint else 0 if sharing.growth(step) < (0, 0) else 1
 
     local = {step.name: step for step in steps if step.is_local}
     holders = {

@@ -54,10 +54,11 @@ class Sharing:
             self._require_room(list(planned.values()), room)
         return [planned.get(step.name, step) for step in steps]
 
-    def growth(self, step: Step) -> int:
-        """How much more it will take than it holds now."""
-        holds = self._sizes(step.serving.plan).total() if step.serving else 0
-        return self._need(step).total() - holds
+    def growth(self, step: Step) -> tuple[int, int]:
+        """How much more it will take than it holds now: on the GPUs, and then in RAM."""
+        more = self._need(step)
+        more.subtract(self._sizes(step.serving.plan) if step.serving else {})
+        return more.total() - more[RAM], more[RAM]
 
     def _room(self, names: Iterable[str]) -> Sizes:
         """What would be free with those deployments stopped."""

@@ -40,8 +40,6 @@ class Step:
                 changes.append(
                     Difference(key="state", old=found.problem.rstrip("."), new="serving")
                 )
-            if not changes and entry.settings.declared and entry.settings.declared.allowance:
-                changes += _given_up(serving.plan, preview.plan)
         return cls(entry, preview, serving, tuple(changes))
 
     @property
@@ -79,18 +77,3 @@ class Step:
         mended = any(change.key == "state" for change in self.changes)
         action = "unchanged" if kept and not mended else "changed" if self.serving else "created"
         return self.expected().model_copy(update={"action": action, "url": found.url})
-
-
-def _given_up(old: Plan, new: Plan) -> list[Difference]:
-    """The chosen settings that an entry gives up to make room for another."""
-    was, now = (
-        {"models_max": plan.models_max}
-        | {
-            f"{part.profile}: {key}" if plan.models else key: value
-            for part in plan.parts
-            for key, value in part.chosen.items()
-        }
-        for plan in (old, new)
-    )
-    keys = [key for key in was | now if was.get(key) != now.get(key)]
-    return [Difference(key=f"{k} (to make room)", old=was.get(k), new=now.get(k)) for k in keys]
