@@ -352,8 +352,8 @@ def test_names_inside_the_manifest_are_checked(tmp_path, where, value):
 
 
 def test_a_newer_format_is_refused_as_such(machine):
-    failure = refused(pack([member("bundle.json", b'{"format": 2, "all": "new"}')]), machine)
-    assert failure.cause == "bundle-too-new" and "its format is 2" in failure.message
+    failure = refused(pack([member("bundle.json", b'{"format": 3, "all": "new"}')]), machine)
+    assert failure.cause == "bundle-too-new" and "its format is 3" in failure.message
 
 
 def test_a_failure_at_the_very_end_brings_back_the_earlier_bundle(tmp_path, machine, monkeypatch):

@@ -21,11 +21,12 @@ class LoadedBundle(BaseModel):
     created: datetime
     image: str | None = None
     files: tuple[Path, ...]
+    deployments: tuple[str, ...] = ()  # of its file; none if it is a profile
 
 
 class LoadedBundles(BaseModel):
     format: int = 1
-    bundles: dict[str, LoadedBundle] = {}  # by the name of the profile
+    bundles: dict[str, LoadedBundle] = {}  # by the name that each was loaded as
     tags: dict[str, str] = {}  # every tag that a load has made, with its image's id
 
 

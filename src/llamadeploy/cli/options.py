@@ -14,6 +14,7 @@ from llamadeploy.support import paths
 
 if TYPE_CHECKING:
     from llamadeploy.deploy.local.deployment import LocalDeployment
+    from llamadeploy.deploy.selection import Selection
     from llamadeploy.profile.loader import Loaded
     from llamadeploy.settings import Settings
 
@@ -35,6 +36,27 @@ ProfileSpec = Annotated[
         metavar="PROFILE",
         help="A name, a YAML or .env file, a .gguf file, or an hf:// or ollama:// source.",
         autocompletion=_profile_names,
+    ),
+]
+PROFILES_OR_FILE = "PROFILE... | FILE"
+ProfilesOrFile = Annotated[
+    list[str],
+    typer.Argument(
+        metavar=PROFILES_OR_FILE,
+        help="A profile as for `up`, several as for `router`, or a file as for `apply`.",
+        autocompletion=_profile_names,
+    ),
+]
+EntryName = Annotated[
+    str | None, _text("--name", "NAME", "Which deployment. Default: default, or all of a file's.")
+]
+ModelsMax = Annotated[
+    int | None, typer.Option(metavar="N", min=1, help="A router's models loaded at once.")
+]
+SleepIdle = Annotated[
+    int | None,
+    typer.Option(
+        metavar="SECONDS", min=1, max=2**31 - 1, help="A router's idle models free their memory."
     ),
 ]
 Overrides = Annotated[list[str] | None, _text("--set", "KEY=VALUE", "Override a profile key.")]
@@ -214,3 +236,13 @@ def load_profile(spec: str, overrides: list[str] | None, settings: "Settings") -
     from llamadeploy.profile.loader import load_and_report
 
     return load_and_report(spec, settings, output.reporter, overrides or ())
+
+
+def selection_from(context: typer.Context, settings: "Settings") -> "Selection":
+    """What the command's `profiles` name, with its --set, its --use and a router's options."""
+    from llamadeploy.deploy.selection import select
+
+    given = context.params
+    overrides = with_use(given["overrides"], given.get("use"))
+    own = {key: given.get(key) for key in ("models_max", "sleep_idle")}
+    return select(given["profiles"], overrides, settings, output.reporter, **own)

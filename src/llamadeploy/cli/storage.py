@@ -1,16 +1,19 @@
 """pull and prune."""
 
-from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated
+import shlex
+from dataclasses import asdict, replace
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from llamadeploy.cli import options, output
+from llamadeploy.errors import InvalidInput
 from llamadeploy.report import human_size
 from llamadeploy.support import paths
 
 if TYPE_CHECKING:
     from llamadeploy.artifacts.prune import Leftover
+    from llamadeploy.deploy.selection import Selection
 
 app = typer.Typer()
 
@@ -18,13 +21,13 @@ app = typer.Typer()
 @app.command()
 def pull(
     context: typer.Context,
-    profile: options.ProfileSpec,
+    profiles: options.ProfilesOrFile,
     overrides: options.Overrides = None,
     use: options.Use = None,
     update: Annotated[
         bool, typer.Option("--update", help="Follow a branch anew, and choose its quant again.")
     ] = False,
-    name: options.Name = None,
+    name: options.EntryName = None,
     gpus: options.Gpus = None,
     cpu: options.Cpu = None,
     # Text and not a Path, so that with --host it is the host's folder, and is not sent there.
@@ -36,26 +39,48 @@ def pull(
     dry_run: options.DryRun = False,
     as_json: options.Json = False,
 ) -> None:
-    """Fetch and check a profile's weights, starting nothing."""
-    from llamadeploy.artifacts import pull
+    """Fetch and check the weights of profiles, or of a file's entries, starting nothing."""
+    from llamadeploy.artifacts.pull import pull_all
 
-    settings = options.settings_from(context)
-    loaded = options.load_profile(profile, options.with_use(overrides, use), settings)
-    facts = {}
-    if folders:
-        places = [paths.expand(folder).absolute() for folder in folders]
-        weights, adopted = pull.pull_from(
-            loaded, places, output.reporter, update=update, dry_run=dry_run
-        )
-        facts["adopted"] = [asdict(each) for each in adopted]
-    else:
-        weights = pull.pull(
-            loaded, output.reporter, update=update, dry_run=dry_run, settings=settings
-        )
-    if as_json:
-        output.json_result({"weights": [w.model_dump(mode="json") for w in weights], **facts})
-    else:
-        output.table([(w.role, human_size(w.size), str(w.path)) for w in weights])
+    selection, left_out = _served_here(
+        options.selection_from(context, options.settings_from(context))
+    )
+    places = [paths.expand(folder).absolute() for folder in folders or ()]
+    pulled = pull_all(selection, places, output.reporter, update=update, dry_run=dry_run)
+    owners = [
+        ({"deployment": entry.name} if selection.file else {})
+        | ({} if selection.is_profile else {"profile": model.name})
+        for entry in selection.entries
+        for model in entry.models
+    ]
+    weights = [(owner, w) for owner, each in zip(owners, pulled.weights, strict=True) for w in each]
+    if not as_json:
+        output.table([(*of.values(), w.role, human_size(w.size), str(w.path)) for of, w in weights])
+        return
+    facts: dict[str, Any] = {"weights": [of | w.model_dump(mode="json") for of, w in weights]}
+    facts |= {"adopted": [asdict(each) for each in pulled.adopted]} if folders else {}
+    output.json_result(facts | ({"left_out": left_out} if selection.file else {}))
+
+
+def _served_here(selection: "Selection") -> tuple["Selection", list[str]]:
+    """Leave out a file's entries whose weights this machine has no use for, and name them."""
+    if not selection.file:
+        return selection, []
+    why = {}
+    for entry in selection.entries:
+        if entry.settings.runtime == "kubernetes":
+            why[entry.name] = "It runs on Kubernetes, where its pods download their own weights."
+        elif entry.hosts:
+            words = ["llamadeploy", "pull", str(selection.file), "--name", entry.name]
+            words += [word for host in entry.hosts for word in ("--host", host)]
+            why[entry.name] = f"To pull on its own host: {shlex.join(words)}"
+    notes = [f"`{name}` is left out. {reason}" for name, reason in why.items()]
+    if not (here := tuple(entry for entry in selection.entries if entry.name not in why)):
+        message = "There is nothing to pull on this machine."
+        raise InvalidInput("invalid-usage", message, "\n".join(notes))
+    for note in notes:
+        output.reporter.warn(note)
+    return replace(selection, entries=here), list(why)
 
 
 @app.command()

@@ -31,7 +31,7 @@ class Writer:
         self._stream = stream
         self._time = int(manifest.created.timestamp())
         self.size = 0
-        text = manifest.model_dump_json(indent=2).encode() + b"\n"
+        text = manifest.text()
         for name, content in ((MANIFEST, text), (CHECKSUMS, manifest.checksums(text))):
             self._member(name, len(content), [content], lambda count: None)
 

@@ -35,7 +35,7 @@ from llamadeploy.weights.source import HubSource
 class CheckedBundle:
     manifest: Manifest
     name: str
-    profile: bytes
+    text: bytes  # its profile, or its file of deployments
     image: ImageFacts | None
     drafts: Mapping[Path, Path]  # by where each belongs, for those that are not there yet
 
@@ -66,9 +66,10 @@ def install(
             created=manifest.created,
             image=bundle.image.tag if bundle.image else None,
             files=tuple(kept),
+            deployments=tuple(manifest.deployments),
         )
         changes.write(loaded_bundles.path(), loaded.model_dump_json(indent=2).encode())
-        changes.write(profiles.path(bundle.name), bundle.profile)
+        changes.write(profiles.path(bundle.name, manifest.deployments), bundle.text)
         _note_hashed(kept, new)  # last, since it can't be undone
         changes.keep()
         for draft in saved:

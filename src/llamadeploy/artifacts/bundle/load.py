@@ -11,6 +11,7 @@ from llamadeploy.artifacts import loaded_bundles
 from llamadeploy.artifacts.bundle import archive, profiles, target
 from llamadeploy.artifacts.bundle.changes import LoadChanges
 from llamadeploy.artifacts.bundle.disk_space import require_space
+from llamadeploy.artifacts.bundle.entries import CERTIFICATE
 from llamadeploy.artifacts.bundle.install import (
     CheckedBundle,
     caddy_marker,
@@ -33,7 +34,6 @@ from llamadeploy.errors import InvalidInput, suggest
 from llamadeploy.host.detect import detect
 from llamadeploy.host.docker_engine import Engine
 from llamadeploy.host.facts import Host
-from llamadeploy.profile.file_keys import with_files
 from llamadeploy.report import SILENT, Reporter
 from llamadeploy.settings import Settings
 from llamadeploy.support import paths
@@ -53,10 +53,12 @@ class Installed:
     name: str
     target: str
     fits: bool
-    profile: Path
+    profile: Path  # or the file of deployments
     image: str | None
     sources: dict[str, str]  # by the part's folder
     written: int  # bytes that were not here yet
+    deployments: tuple[str, ...] = ()
+    needs: tuple[Path, ...] = ()  # certificates and their keys, which the user must bring
 
 
 def load(
@@ -74,9 +76,9 @@ def load(
     name = require_name(options.name or manifest.name)
     facts = manifest.image if options.with_image else None
     sources = {p.folder: source_of(p) for p in manifest.parts if p.folder != IMAGE}
-    values = with_files(manifest.profile, lambda file: sources.get(file.label, file.text))
-    values |= {"adjustable": list(manifest.adjustable)} if manifest.adjustable else {}
-    text = profiles.text(values | ({"image": facts.tag} if facts else {}), manifest)
+    by_path = {p.path(): sources[p.folder] for p in manifest.parts if p.folder != IMAGE}
+    tag, deployments = facts.tag if facts else None, tuple(manifest.deployments)
+    text, path = profiles.text(manifest, by_path, tag), profiles.path(name, deployments)
     fits = target.fits(manifest, host, reporter, force=options.force)
     problem = engine.problem() if facts else None
     if problem and not options.dry_run:
@@ -88,8 +90,7 @@ def load(
             changes.make_folder(paths.state_dir())
             stack.enter_context(loaded_bundles.locked())
             stack.callback(changes.undo)
-        profiles.require_free(name, settings.profile_dirs)
-        loaded_bundles.read()  # if it can't be, say so before the long part
+        profiles.require_free(name, deployments, settings.profile_dirs)
         needs_image = bool(facts and (problem or not find_loaded_image(facts, engine)))
         own_arch = target.runs_programs_of(manifest, host)
         wanted = _missing(manifest, needs_image=needs_image, needs_caddy=own_arch)
@@ -97,28 +98,40 @@ def load(
         drafts = _receive(reader, {} if options.dry_run else wanted, changes, reporter)
         if not options.dry_run:
             install(CheckedBundle(manifest, name, text, facts, drafts), engine, changes, reporter)
-    if profiles.hides_builtin(name):
+    if not deployments and profiles.hides_builtin(name):
         reporter.step(f"`{name}` is now the bundle's profile, in place of the built-in one")
-    if facts:
+    if not deployments and facts:  # an entry's own image wins over this machine's settings
         _warn_of_settings(settings, reporter)
-    tag, written = facts.tag if facts else None, sum(f.size for f in wanted.values())
-    return Installed(name, manifest.target, fits, profiles.path(name), tag, sources, written)
+    written, needs = sum(f.size for f in wanted.values()), _certificates(manifest, path.parent)
+    return Installed(name, manifest.target, fits, path, tag, sources, written, deployments, needs)
 
 
 def remove(name: str, reporter: Reporter = SILENT, *, dry_run: bool = False) -> None:
     """Forget a loaded bundle, so that `prune` may free what it brought."""
     with loaded_bundles.locked():
-        loaded, profile = loaded_bundles.read(), profiles.path(name)
-        if not loaded.bundles.pop(name, None):
+        loaded = loaded_bundles.read()
+        if not (bundle := loaded.bundles.pop(name, None)):
             fix = suggest(name, list(loaded.bundles), "`llamadeploy bundle list` lists them.")
             raise InvalidInput("invalid-usage", f"No bundle is loaded as `{name}`.", fix)
+        profile = profiles.path(name, bundle.deployments)
         ours = profiles.is_untouched(profile)
         if profile.exists() and not ours:
             reporter.warn(f"{profile} has been edited, so it stays. `prune` may free its files.")
         if not dry_run:
             if ours:
                 profile.unlink()
+            if bundle.deployments:
+                with suppress(OSError):  # it holds files of the user's
+                    profile.parent.rmdir()
             loaded_bundles.write(loaded)
+
+
+def _certificates(manifest: Manifest, folder: Path) -> tuple[Path, ...]:
+    """Those that its entries name, and that are not beside the file yet."""
+    named = [
+        each.settings.get(key) for each in manifest.deployments.values() for key in CERTIFICATE
+    ]
+    return tuple(folder / name for name in named if name and not (folder / name).exists())
 
 
 def _require_length(stream: IO[bytes], manifest: Manifest) -> None:

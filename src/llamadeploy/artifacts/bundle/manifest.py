@@ -12,16 +12,19 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 from llamadeploy.errors import Failure, InvalidInput
 from llamadeploy.host.docker_engine import short_id
 from llamadeploy.profile import file_keys
-from llamadeploy.settings import ImageName, matching
+from llamadeploy.settings import ImageName, Name, matching
 from llamadeploy.weights.source import shard_names
 
-FORMAT = 1
+# A bundle is written in the earliest format that can hold it.
+OF_A_PROFILE, OF_DEPLOYMENTS = 1, 2
+FORMAT = OF_DEPLOYMENTS
 MANIFEST, CHECKSUMS = "bundle.json", "SHA256SUMS"
 IMAGE, CADDY = "image", "caddy"  # the parts that the profile does not name
 
 # Not one that `up` would take for a file.
 _PROFILE_NAME = r"\w[\w.-]{0,99}(?<!\.yaml)(?<!\.yml)(?i:(?<!\.gguf)(?<!\.safetensors))"
-_PART = r"model|mmproj|draft|template|(probe|lora|file|folder)-\d{1,5}|image|caddy"
+# A second model's part of the same kind is `model.2`.
+_PART = r"(model|mmproj|draft|template|(probe|lora|file|folder)-\d{1,5})(\.\d{1,5})?|image|caddy"
 _ODD_CHARACTER = re.compile(r"[\x00-\x1f\x7f\\\ud800-\udfff]")
 
 
@@ -71,7 +74,7 @@ class Part(_Frozen):
     @model_validator(mode="after")
     def _consistent(self) -> "Part":
         names = [file.name for file in self.files]
-        if self.hub and self.folder not in ("model", "mmproj", "draft"):
+        if self.hub and self.folder.partition(".")[0] not in file_keys.WEIGHTS:
             raise ValueError("only weights come from the Hub")
         if self.is_tree:
             folders = {str(parent) for name in names for parent in PurePosixPath(name).parents}
@@ -108,14 +111,36 @@ class ImageFacts(_Frozen):
         return f"llamadeploy-bundle:{short_id(self.id)}"
 
 
+class Model(_Frozen):
+    name: str
+    profile: dict[str, Any]  # its files are given as paths in the archive
+    adjustable: tuple[str, ...] = ()
+
+
+class Deployment(_Frozen):
+    """An entry of a file of deployments."""
+
+    models: Annotated[tuple[Model, ...], Field(min_length=1)]
+    router: bool = False
+    models_max: Annotated[int, Field(ge=1)] | None = None
+    settings: dict[str, Any] = {}
+
+    @model_validator(mode="after")
+    def _consistent(self) -> "Deployment":
+        if not self.router and (self.models[1:] or self.models_max):
+            raise ValueError("only a router has several models")
+        return self
+
+
 class Manifest(_Frozen):
-    format: int = FORMAT
+    format: int = OF_A_PROFILE
     llamadeploy: str
     created: datetime
     name: Annotated[str, matching(_PROFILE_NAME, "a profile's name")]
     target: Annotated[str, matching(r"[a-z][a-z0-9_+-]{0,79}", "a target")]
-    profile: dict[str, Any]  # its files are given as paths in the archive
+    profile: dict[str, Any] = {}  # as a `Model`'s
     adjustable: tuple[str, ...] = ()  # the profile's key; here, earlier versions pass it over
+    deployments: dict[Name, Deployment] = {}  # in place of those two
     image: ImageFacts | None = None
     parts: tuple[Part, ...]
 
@@ -127,12 +152,25 @@ class Manifest(_Frozen):
         if (IMAGE in folders) != bool(self.image):
             raise ValueError("the image is half listed")
         held = {part.path() for part in self.parts if part.folder not in (IMAGE, CADDY)}
-        named = {"extends"} & self.profile.keys()
-        # An argument's file may be in the image, or in an earlier version's bundle, on the machine.
-        named |= {f.text for f in file_keys.files(self.profile) if not f.flag or f.label in folders}
+        if self.deployments and (self.profile or self.format != OF_DEPLOYMENTS):
+            raise ValueError(f"deployments belong in format {OF_DEPLOYMENTS}, with no profile")
+        named: set[str] = set()
+        for profile in (model.profile for model in self.models):
+            named |= {"extends"} & profile.keys()
+            # An argument's file may be in the image, or in an earlier version's, on the machine.
+            named |= {f.text for f in file_keys.files(profile) if not f.flag or f.text in held}
         if named != held:
             raise ValueError("the profile should name the bundle's files, and no others")
         return self
+
+    @property
+    def models(self) -> list[Model]:
+        found = [model for each in self.deployments.values() for model in each.models]
+        return found or [Model(name=self.name, profile=self.profile, adjustable=self.adjustable)]
+
+    def text(self) -> bytes:
+        unused = {"profile", "adjustable"} if self.deployments else {"deployments"}
+        return self.model_dump_json(indent=2, exclude=unused).encode() + b"\n"
 
     @property
     def members(self) -> list[tuple[Part, File]]:

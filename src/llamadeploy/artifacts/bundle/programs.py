@@ -10,16 +10,45 @@ from llamadeploy.artifacts.bundle.target import target_named
 from llamadeploy.deploy.device import wants_gpu
 from llamadeploy.deploy.local.prepare.obtain_server import ServerFinder
 from llamadeploy.deploy.local.prepare.options import resolve
+from llamadeploy.deploy.local.router.shared_keys import common_profile
+from llamadeploy.deploy.selection import Selection
 from llamadeploy.errors import Failure, InvalidInput
 from llamadeploy.host.detect import detect
 from llamadeploy.host.docker_engine import Engine, Image
 from llamadeploy.image import choose, conda, targets
 from llamadeploy.image.targets import Target
 from llamadeploy.profile.schema import Profile
-from llamadeploy.report import Reporter
+from llamadeploy.report import SILENT, Reporter
 from llamadeploy.settings import Settings
 
 _ELF_MACHINES = {"amd64": 62, "arm64": 183}
+
+
+def finders_for(
+    selection: Selection, settings: Settings, driver: int | None, *, with_image: bool
+) -> dict[str, ServerFinder]:
+    """One for each entry, by its name. With an image, they all find the same."""
+    entries, finders, uses_gpu = selection.entries, {}, False
+    if not settings.target:
+        selection.require_same(lambda e: e.settings.target, "differ in `target`", "Pass --target.")
+    machine = {"target": settings.target or entries[0].settings.target, "cpu": None, "gpus": None}
+    for entry in entries:
+        with selection.about(entry):
+            profile = common_profile(entry.models, entry.settings, SILENT)
+            finder = finder_for(profile, entry.settings.model_copy(update=machine), driver)
+        finders[entry.name], uses_gpu = finder, uses_gpu or profile.gpu != "off"
+    if (target := finder.target).archs and not uses_gpu:
+        what = "The profile has" if selection.is_profile else "Every model has"
+        message = f"{what} `gpu: off`, so it would leave an {target.name} GPU unused."
+        fix = f"Pass --target cpu-{target.cpu_arch}, or add --set gpu=auto."
+        raise InvalidInput("invalid-usage", message, fix)
+    if with_image:
+        selection.require_same(
+            lambda entry: finders[entry.name].choices.image or finders[entry.name].ref,
+            "run different builds of llama.cpp, and a bundle holds one image",
+            "Choose one for all with --image or --llama-ref, or pick an entry with --name.",
+        )
+    return finders
 
 
 def finder_for(profile: Profile, settings: Settings, driver: int | None) -> ServerFinder:
@@ -31,10 +60,6 @@ def finder_for(profile: Profile, settings: Settings, driver: int | None) -> Serv
     choices = resolve(settings, profile, None, switch=False).choices
     if not target.archs:
         wants_gpu(choices.model_copy(update={"cpu": True}), profile, host)  # or it refuses
-    elif profile.gpu == "off":
-        message = f"The profile has `gpu: off`, so it would leave an {target.name} GPU unused."
-        fix = f"Pass --target cpu-{target.cpu_arch}, or add --set gpu=auto."
-        raise InvalidInput("invalid-usage", message, fix)
     # That machine's driver counts, never this one's. A Jetson's comes with L4T, and numbers apart.
     host = replace(host, driver=str(driver) if driver and not target.jetpack else None, jetson=None)
     targets.require_driver(target.cuda[0], host.driver_major)

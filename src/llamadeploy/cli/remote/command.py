@@ -5,7 +5,7 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from enum import Enum
 from pathlib import Path
@@ -15,6 +15,7 @@ import typer
 from typer.core import TyperArgument, TyperOption
 
 from llamadeploy.cli import output
+from llamadeploy.cli.options import PROFILES_OR_FILE
 from llamadeploy.errors import InvalidInput
 from llamadeploy.ops.remote.job import HUB_VARIABLES, Job, variables_to_send
 from llamadeploy.ops.remote.uploads import Uploads
@@ -71,7 +72,7 @@ class Command:
             if key in leaf.params and key not in self.values and os.environ.get(name):
                 variables[name] = _pack_path(os.environ[name], uploads, stays=True)
         given = [_given(level) for level in self._levels]
-        _pack_profiles(given[-1], settings, uploads)
+        _pack_profiles(given[-1], settings, uploads, leaf.meta["hosts"], self.values.get("name"))
         stdin = None
         for param, values in given[-1].items():
             if not self._is_local_file(param):
@@ -135,12 +136,24 @@ def _is_profile(param: Parameter) -> bool:
     return isinstance(param, TyperArgument) and "PROFILE" in (param.metavar or "")
 
 
-def _pack_profiles(given: dict[Parameter, list[str]], settings: Settings, uploads: Uploads) -> None:
+def _pack_profiles(
+    given: dict[Parameter, list[str]],
+    settings: Settings,
+    uploads: Uploads,
+    hosts: Sequence[str],
+    name: str | None,
+) -> None:
     specs = next((values for param, values in given.items() if _is_profile(param)), [])
     overrides = next((values for param, values in given.items() if "--set" in param.opts), [])
-    if specs or overrides:
-        from llamadeploy.ops.remote.profiles import pack  # slow to import
+    if not (specs or overrides):
+        return
+    from llamadeploy.deploy.selection import file_among, from_file  # slow to import
+    from llamadeploy.ops.remote.entries import pack_file
+    from llamadeploy.ops.remote.profiles import pack
 
+    if any(param.metavar == PROFILES_OR_FILE for param in given) and (path := file_among(specs)):
+        specs[:] = [pack_file(from_file(path, name), hosts, settings.host_groups, uploads)]
+    else:
         specs[:], overrides[:] = pack(specs, overrides, settings.profile_dirs, uploads)
 
 

@@ -45,14 +45,27 @@ def export(
 
     With a `target`, this needs no GPU, engine or network.
     """
-    deployment = LocalDeployment(settings.name)
-    context = Context(deployment, settings, reporter)
-    setup = assume_setup(context, loaded.profile, runtime, host)
+    context = Context(LocalDeployment(settings.name), settings, reporter)
+    plan = assume_plan(context, loaded, export_setup(context, loaded.profile, runtime, host))
+    provide_for_export(context, plan)
+    return plan
+
+
+def export_setup(
+    context: Context, profile: Profile, runtime: RuntimeName, host: Host | None = None
+) -> Setup:
+    """`assume_setup`, with a warning of each way in which an export falls short of `up`."""
+    setup, reporter = assume_setup(context, profile, runtime, host), context.reporter
     if setup.device.count is None:
         reporter.warn("With no list of GPUs, a missing one is not fatal. Prefer --gpus 0,1.")
     if setup.finder.choices.gateway:
         reporter.warn("This is the server alone, on the public port. Only `up` runs a gateway.")
-    plan = assume_plan(context, loaded, setup)
+    return setup
+
+
+def provide_for_export(context: Context, plan: Plan) -> None:
+    """Make what the plan mounts, and say which weights are missing."""
+    deployment, reporter = context.deployment, context.reporter
     # The server refuses to start without these, and nobody else would make them.
     if any(mount.kind in ("key", "slots") for mount in plan.mounts):
         with suppress(OSError):
@@ -63,7 +76,6 @@ def export(
             reporter.warn(f"The path of {weight.source} is a guess until `llamadeploy pull`.")
     if not all(weight.path.exists() for weight in plan.weights):
         reporter.step("Not all of its weights are here yet; `llamadeploy pull` fetches them")
-    return plan
 
 
 def assume_setup(
@@ -71,7 +83,8 @@ def assume_setup(
 ) -> Setup:
     """Like `choose_setup`, but it checks nothing, and a `target` may be another machine's."""
     deployment, settings, reporter = context.deployment, context.settings, context.reporter
-    host = host or detect()
+    declared = settings.declared
+    host = host or replace(detect(), allowance=declared.allowance if declared else None)
     if settings.runtime in paths.other_backends():  # the caller has said which runtime it means
         settings = settings.model_copy(update={"runtime": None})
     last = None if settings.target else deployment.read().serving
@@ -125,12 +138,8 @@ def assume_plan(
     deployment, reporter = context.deployment, context.reporter
     write = not server  # an export's files must exist, and a dry run makes none
     look_around = bool(server) or not context.settings.target
-    choice = _choose(context, loaded, setup, look_around=look_around, refuse=bool(server))
-    weights = [
-        store.expected(role, source)
-        for role, source in choice.request.profile.sources().items()
-        if not (role == loaded.optional and store.known_gone(role, source))
-    ]
+    choice, located = assume_model(context, loaded, setup, refuse=bool(server))
+    weights = [item.weight for item in located]
     server = server or setup.finder.assume(setup.runtime, look_around=look_around)
     site = setup.site(context, server, weights)
     template = mended_template(context, choice, write=write)
@@ -140,19 +149,31 @@ def assume_plan(
     return replace(checked, dialect=flags).plan_with(weights)
 
 
-def _choose(
-    context: Context, loaded: Loaded, setup: Setup, *, look_around: bool, refuse: bool
-) -> Choice:
-    """Choose as `up` would, if the machine and the model's header can be seen.
+def assume_model(
+    context: Context, loaded: Loaded, setup: Setup, *, refuse: bool = False, share: float = 1
+) -> tuple[Choice, list[store.Located]]:
+    """A model's settings, and its weights as they are expected to be.
 
     With `refuse`, a model that `up` could never serve is an error.
     """
+    choice = _choose(context, loaded, setup, refuse=refuse, share=share)
+    return choice, [
+        store.Located(store.expected(role, source), source)
+        for role, source in choice.request.profile.sources().items()
+        if not (role == loaded.optional and store.known_gone(role, source))
+    ]
+
+
+def _choose(
+    context: Context, loaded: Loaded, setup: Setup, *, refuse: bool, share: float
+) -> Choice:
+    """Choose as `up` would, if the machine and the model's header can be seen."""
     deployment, reporter = context.deployment, context.reporter
     profile, device, host = loaded.profile, setup.device, setup.finder.host
     places_experts = profile.experts == "auto" and device.is_gpu
     why = "The card's size is not known."
     picks_quant = model_choice.open_repo(loaded)
-    if not look_around:
+    if context.settings.target and not refuse:
         model_choice.refuse_local_choice(loaded)
         loaded = model_choice.settle_offline(loaded, reporter)
     elif profile.auto or places_experts or picks_quant or refuse:
@@ -162,7 +183,8 @@ def _choose(
             located = store.locate(
                 sources, SILENT, optional=loaded.optional, record=False, check_disk=False
             )
-            return memory.fit(loaded, located, device, host, deployment, reporter, force=True)
+            here = (device, host, deployment, reporter)
+            return memory.fit(loaded, located, *here, force=True, share=share)
         except Failure as failure:
             no_model = picks_quant and failure.cause not in causes.HUB_NOT_ASKED
             if refuse and (no_model or failure.cause in causes.NEEDS_A_PERSON):

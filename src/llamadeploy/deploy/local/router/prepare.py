@@ -8,6 +8,7 @@ from pathlib import Path
 from llamadeploy.deploy import device as devices
 from llamadeploy.deploy.local.deployment import Context, LocalDeployment
 from llamadeploy.deploy.local.prepare import gateway, memory, preflight
+from llamadeploy.deploy.local.prepare.dry_run import assume_model
 from llamadeploy.deploy.local.prepare.prefetch import prefetching
 from llamadeploy.deploy.local.prepare.steps import CheckedProfile, Setup, check, mended_template
 from llamadeploy.deploy.local.router.models_max import RouterMemory, warn_if_unqueued
@@ -76,34 +77,57 @@ class Preparation:
         server = setup.finder.obtain(setup.runtime, reporter, on_compile)
         for each, site in zip(placed, self._sites(placed, server), strict=True):
             with naming(each.name):
-                context = self.context.reporting_to(Prefixed(each.name, reporter))
+                context = self._context_of(each.name)
                 checked.append(check(context, each.name, each.choice, each.located, site, host))
         count = self._sketch(checked, lambda text: Path()).models_max
         return CheckedRouter(checked, count, deployment)
 
     def dry_run(self) -> tuple[Plan, str]:
         """The plan and its preset, with nothing fetched but the weights' headers."""
-        finder = self.setup.finder
         placed = [self._place(loaded, record=False) for loaded in self.profiles]
-        server = finder.preview(self.setup.runtime, self.context.reporter)
-        models = [
-            CheckedProfile(
-                each.name, each.choice, each.located, site, dialect.ANY, self._template(each)
+        server = self.setup.finder.preview(self.setup.runtime, self.context.reporter)
+        return self._assume(placed, server, lambda text: Path("PRESET.ini"), write=False)
+
+    def export(self) -> tuple[Plan, str]:
+        """The same for `render`. The plan names the place at which the preset would be kept."""
+        deployment, look_around = self.context.deployment, not self.context.settings.target
+        placed = [self._expect(loaded) for loaded in self.profiles]
+        server = self.setup.finder.assume(self.setup.runtime, look_around=look_around)
+        return self._assume(
+            placed, server, lambda text: deployment.kept_as(text.encode(), ".ini"), write=True
+        )
+
+    def _assume(
+        self,
+        placed: Sequence[_Placed],
+        server: Server,
+        path_of: Callable[[str], Path],
+        *,
+        write: bool,
+    ) -> tuple[Plan, str]:
+        """Make the plan without starting the server. `write` keeps any mended template."""
+        models = []
+        for each, site in zip(placed, self._sites(placed, server), strict=True):
+            template = mended_template(self._context_of(each.name), each.choice, write=write)
+            models.append(
+                CheckedProfile(each.name, each.choice, each.located, site, dialect.ANY, template)
             )
-            for each, site in zip(placed, self._sites(placed, server), strict=True)
-        ]
         runtime = self.context.deployment.runtime(server.runtime)
         flags = preflight.assume_dialect(
-            runtime, models[0].sketch(), finder.ref, self.context.reporter
+            runtime, models[0].sketch(), self.setup.finder.ref, self.context.reporter
         )
         texts = []
 
         def keep_nothing(text: str) -> Path:
             texts.append(text)
-            return Path("PRESET.ini")
+            return path_of(text)
 
         plan = self._sketch([replace(each, dialect=flags) for each in models], keep_nothing)
         return plan, texts[0]
+
+    @property
+    def _share(self) -> float:
+        return rules.GROWTH_IN_ROUTER / len(self.profiles)
 
     @property
     def _memory(self) -> RouterMemory:
@@ -122,13 +146,20 @@ class Preparation:
             located = store.locate(
                 loaded.profile.sources(), reporter, optional=loaded.optional, record=record
             )
-            share = rules.GROWTH_IN_ROUTER / len(self.profiles)
-            choice = memory.fit(loaded, located, *here, force=self.force, share=share)
+            choice = memory.fit(loaded, located, *here, force=self.force, share=self._share)
         return _Placed(loaded.name, located, device, choice)
 
-    def _template(self, placed: _Placed) -> Path | None:
-        context = self.context.reporting_to(Prefixed(placed.name, self.context.reporter))
-        return mended_template(context, placed.choice, write=False)
+    def _expect(self, loaded: Loaded) -> _Placed:
+        """Like `_place`, for a machine or weights that may be out of sight."""
+        on_cpu = loaded.profile.gpu == "off" and not self.setup.finder.choices.gpus
+        setup = replace(self.setup, device=Device()) if on_cpu else self.setup
+        with naming(loaded.name):
+            context = self._context_of(loaded.name)
+            choice, located = assume_model(context, loaded, setup, share=self._share)
+        return _Placed(loaded.name, located, setup.device, choice)
+
+    def _context_of(self, model: str) -> Context:
+        return self.context.reporting_to(Prefixed(model, self.context.reporter))
 
     def _sites(self, placed: Sequence[_Placed], server: Server) -> list[Site]:
         weights = [item.weight for each in placed for item in each.located]

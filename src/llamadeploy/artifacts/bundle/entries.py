@@ -1,0 +1,60 @@
+"""What a bundle can carry of an entry, and what must stay behind."""
+
+from itertools import pairwise
+from typing import Any
+
+from llamadeploy.deploy.options import TLS
+from llamadeploy.deploy.selection import Selection
+from llamadeploy.errors import InvalidInput
+from llamadeploy.image.targets import Target
+from llamadeploy.profile.deployments.entry import Entry
+from llamadeploy.profile.imports.spellings import is_secret
+from llamadeploy.report import Reporter
+
+CERTIFICATE = {"tls_cert": "crt", "tls_key": "key"}  # with the suffix of each on the other machine
+
+_OF_THIS_MACHINE = {"name", "profile_dirs", "target", "caddy_bin"}
+_FIND_A_SERVER = {"image", "server_bin", "llama_ref", "registry", "github_url"}
+
+
+def require_portable(selection: Selection, *, with_image: bool) -> None:
+    """Refuse a file that one machine could not serve from one bundle."""
+    for entry in selection.entries if selection.file else ():
+        with entry.named_in_errors():
+            if entry.settings.runtime == "kubernetes":
+                message = "It runs on Kubernetes, and a bundle is for one machine."
+                raise InvalidInput("invalid-usage", message, "Pick another entry with --name.")
+            given = entry.settings.model_dump(include=set(entry.settings.explicit))
+            if with_image and ("server_bin" in given or given.get("runtime") == "native"):
+                fix = "Pass --no-image, or an --image to run in its place."
+                raise InvalidInput("invalid-usage", "It runs natively, so it has no image.", fix)
+    selection.require_one_machine()
+
+
+def wants_caddy(entry: Entry) -> bool:
+    settings = entry.settings
+    given = settings.explicit & {"caddy_bin", *TLS}
+    return bool(settings.gateway or any(getattr(settings, key) for key in given))
+
+
+def carried_settings(entry: Entry, target: Target, *, with_image: bool) -> dict[str, Any]:
+    """Those that the entry gives. What the config file adds is this machine's own."""
+    keys = entry.settings.explicit - _OF_THIS_MACHINE - (_FIND_A_SERVER if with_image else set())
+    keys -= set() if target.archs else {"gpus"}
+    values = entry.settings.model_dump(mode="json", include=set(keys))
+    values |= {key: text for key, text in entry.programs if key in keys}
+    values |= {key: f"{entry.name}.{suffix}" for key, suffix in CERTIFICATE.items() if key in keys}
+    return values | ({"cpu": True} if entry.settings.target == "cpu" else {})
+
+
+def warn_of_secrets(entry: Entry, reporter: Reporter) -> None:
+    if CERTIFICATE.keys() & entry.settings.explicit:
+        reporter.warn(
+            "Its certificate and that certificate's key stay out of the bundle. Carry them "
+            "yourself; `bundle load` says where they go."
+        )
+    for model in entry.models:
+        flags = [pair for pair in pairwise(model.profile.extra_args) if pair[0].startswith("-")]
+        for name, value in (*model.profile.env.items(), *flags):
+            if is_secret(name, value):
+                reporter.warn(f"{name} of {model.name} may be a secret, and goes into the bundle.")
