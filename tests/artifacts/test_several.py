@@ -8,16 +8,18 @@ import signal
 import subprocess
 import tarfile
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import httpx
 import pytest
 import yaml
-from rig import ROOT, ggufs, images, llama, release, run, ssh, tools
+from rig import ROOT, ggufs, images, llama, planning, release, run, shapes, ssh, tools
 from rig.cli import Cli, free_port, wait_for
 from rig.engine import empty_engine
 
 from llamadeploy.artifacts.bundle.load import LoadOptions, load, remove
+from llamadeploy.cli.render import _servers
 from llamadeploy.deploy.selection import select
 from llamadeploy.errors import Failure, InvalidInput
 from llamadeploy.host.facts import Host
@@ -167,6 +169,20 @@ def test_a_file_is_one_compose_file_for_a_machine_that_is_out_of_sight(cli):
     assert preset.count("sleep-idle-seconds = 60") == 2
 
 
+def test_rendered_entries_leave_room_for_each_other(cli, monkeypatch):
+    host = replace(planning.machine(12288), driver="580.1")
+    for module in ("host.detect", "deploy.local.prepare.dry_run"):
+        monkeypatch.setattr(f"llamadeploy.{module}.detect", lambda: host)
+    model = shapes.write(cli.folder / "model.gguf", "qwen3-30b-a3b")
+    file = deployments(cli, a={"model": model, "port": 8001}, b={"model": model, "port": 8002})
+
+    def on_gpu(**options):
+        _, exports = _servers(select([str(file)], (), load_settings(**options), SILENT), "flags")
+        return [each.plan.footprint.gpu_mib for each in exports]
+
+    assert 2 * on_gpu(name="a")[0] > 12288 > sum(on_gpu())
+
+
 def test_a_files_manifests_are_those_of_each_entry(cli):
     pods = {"runtime": "kubernetes", "target": "sm_86", "image": "example.test/server:1"}
     file = deployments(cli, a={"profile": "qwen", **pods}, b={"profile": "gemma4-e2b", **pods})
@@ -192,6 +208,8 @@ def test_a_files_manifests_are_those_of_each_entry(cli):
         ({"runtime": "native"}, "bundle create", "so it has no image"),
         ({"host": "orin"}, "bundle create", "are for different machines"),
         ({"llama_ref": "b9222"}, "bundle create", "a bundle holds one image"),
+        ({"port": 8001}, "bundle create", "would both listen on port 8001"),
+        ({"profile": None, "models": ["smollm"] * 2}, "bundle create", "are called `smollm`"),
     ],
 )
 def test_a_file_that_can_not_be_one_thing_is_refused_at_its_line(cli, second, command, why):
@@ -239,7 +257,8 @@ def test_a_files_compose_file_runs_with_nothing_but_the_weights(cli, served):
         assert all(
             "Rome" in answer(*each) for each in [(solo, "any"), (pair, "one"), (pair, "two")]
         )
-        assert "$5 ${HOME}" in run(*compose, "exec", "-T", "pair", "cat", "/config/preset.ini")
+        run(*compose, "cp", "pair:/config/preset.ini", cli.folder)
+        assert "$5 ${HOME}" in (cli.folder / "preset.ini").read_text()
     finally:
         run(*compose, "down", "--timeout", 0)
 

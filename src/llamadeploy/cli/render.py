@@ -2,7 +2,6 @@
 
 import shlex
 from collections.abc import Sequence
-from itertools import combinations
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
@@ -115,7 +114,7 @@ def _servers(selection: "Selection", form: _Form) -> tuple[str, list["Export"]]:
                 reporter.warn(f"{file.named_by}: {file.path} is not on this machine.")
         with selection.about(entry):
             exports.append(export(entry, _runtime(entry, form), reporter))
-    _require_own_ports(selection.entries, exports)
+    selection.require_own_ports([(e.plan.endpoint.bind, e.plan.endpoint.port) for e in exports])
     if form == "compose":
         named = {each.plan.name if selection.file else "server": each for each in exports}
         plans = {name: each.plan for name, each in named.items()}
@@ -134,7 +133,7 @@ def _servers(selection: "Selection", form: _Form) -> tuple[str, list["Export"]]:
 
 def _sharing_memory(selection: "Selection", form: _Form) -> Sequence["Entry"]:
     """The entries, each held to its part of this machine's memory, as `apply` would hold it."""
-    if not selection.entries[1:]:
+    if not selection.entries[1:] or all(entry.settings.target for entry in selection.entries):
         return selection.entries
     from llamadeploy.deploy.exports import export
     from llamadeploy.deploy.local.prepare.dry_run import describe
@@ -148,17 +147,6 @@ def _sharing_memory(selection: "Selection", form: _Form) -> Sequence["Entry"]:
 
     steps = Sharing(detect(), look).allot(list(map(look, selection.entries)), (), force=True)
     return [step.entry for step in steps]
-
-
-def _require_own_ports(entries: Sequence["Entry"], exports: Sequence["Export"]) -> None:
-    from llamadeploy.host import ports
-
-    endpoints = [(entry, each.plan.endpoint) for entry, each in zip(entries, exports, strict=True)]
-    for (first, one), (second, other) in combinations(endpoints, 2):
-        if one.port == other.port and ports.overlap(one.bind, other.bind):
-            message = f"`{second.name}` and `{first.name}` would both listen on port {one.port}."
-            fix = "Give each a `port` of its own."
-            raise InvalidInput("port-in-use", f"{second.place}: {message}", fix)
 
 
 def _manifests(selection: "Selection", pin: bool) -> tuple[str, list["Export"]]:

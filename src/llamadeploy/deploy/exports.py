@@ -1,11 +1,12 @@
 """What `render` prints of one entry: a server of this machine's kind, for the user to run."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from llamadeploy.deploy.local.deployment import Context, LocalDeployment
 from llamadeploy.deploy.local.prepare import dry_run
 from llamadeploy.deploy.local.router.prepare import Preparation
 from llamadeploy.deploy.local.router.shared_keys import common_profile
+from llamadeploy.image.targets import Target
 from llamadeploy.plan.plan import Plan, RuntimeName
 from llamadeploy.profile.deployments.entry import Entry
 from llamadeploy.report import SILENT, Reporter
@@ -27,9 +28,21 @@ def export(entry: Entry, runtime: RuntimeName, reporter: Reporter = SILENT) -> E
     """With a `target`, this needs no GPU, engine or network."""
     if not entry.is_router:
         return Export(dry_run.export(entry.models[0], entry.settings, runtime, reporter))
+    preparation = _preparation(entry, runtime, reporter)
+    plan, preset = preparation.export()
+    dry_run.provide_for_export(preparation.context, plan)
+    return Export(plan, preset)
+
+
+def require_routable(entry: Entry, target: Target) -> None:
+    """Refuse models that no router for that target could serve together. It writes nothing."""
+    machine = {"target": target.name if target.archs else "cpu", "cpu": None, "gpus": None}
+    there = replace(entry, settings=entry.settings.model_copy(update=machine))
+    _preparation(there, "docker", SILENT).export(write=False)
+
+
+def _preparation(entry: Entry, runtime: RuntimeName, reporter: Reporter) -> Preparation:
     context = Context(LocalDeployment(entry.name), entry.settings, reporter)
     common = common_profile(entry.models, entry.settings, reporter)
-    setup = dry_run.export_setup(context, common, runtime)
-    plan, preset = Preparation(context, entry.models, setup, entry.models_max, force=True).export()
-    dry_run.provide_for_export(context, plan)
-    return Export(plan, preset)
+    setup, unseen = dry_run.export_setup(context, common, runtime), bool(entry.settings.target)
+    return Preparation(context, entry.models, setup, entry.models_max, force=True, unseen=unseen)

@@ -3,10 +3,12 @@
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from itertools import combinations
 from pathlib import Path
 
 from llamadeploy.deploy.options import as_option, layered
 from llamadeploy.errors import InvalidInput, suggest
+from llamadeploy.host import ports
 from llamadeploy.plan.router import naming
 from llamadeploy.profile.deployments import read
 from llamadeploy.profile.deployments.entry import Entry
@@ -57,6 +59,16 @@ class Selection:
     def require_one_machine(self) -> None:
         fix = "Pick one with --name, or give each machine a file of its own."
         self.require_same(lambda entry: frozenset(entry.hosts), "are for different machines", fix)
+
+    def require_own_ports(self, addresses: Sequence[tuple[str, int]]) -> None:
+        """`addresses` are the entries' own, in their order."""
+        for (first, one), (second, other) in combinations(
+            zip(self.entries, addresses, strict=True), 2
+        ):
+            if one[1] == other[1] and ports.overlap(one[0], other[0]):
+                message = f"`{second.name}` and `{first.name}` would both listen on port {one[1]}."
+                fix = "Give each a `port` of its own."
+                raise InvalidInput("port-in-use", f"{second.place}: {message}", fix)
 
 
 def select(

@@ -91,6 +91,7 @@ def create(
     finders = programs.finders_for(
         selection, settings, options.driver, with_image=options.with_image
     )
+    entries.require_servable(selection, finders)
     finder = next(iter(finders.values()))
     target = finder.target
     name = require_name(options.name or re.sub(r"[^\w.-]+", "-", selection.name)[:100].strip("-."))

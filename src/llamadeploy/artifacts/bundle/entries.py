@@ -1,8 +1,11 @@
 """What a bundle can carry of an entry, and what must stay behind."""
 
+from collections.abc import Mapping
 from itertools import pairwise
 from typing import Any
 
+from llamadeploy.deploy.exports import require_routable
+from llamadeploy.deploy.local.prepare.obtain_server import ServerFinder
 from llamadeploy.deploy.options import TLS
 from llamadeploy.deploy.selection import Selection
 from llamadeploy.errors import InvalidInput
@@ -10,6 +13,7 @@ from llamadeploy.image.targets import Target
 from llamadeploy.profile.deployments.entry import Entry
 from llamadeploy.profile.imports.spellings import is_secret
 from llamadeploy.report import Reporter
+from llamadeploy.settings import DEFAULT_PORT, LOOPBACK
 
 CERTIFICATE = {"tls_cert": "crt", "tls_key": "key"}  # with the suffix of each on the other machine
 
@@ -29,6 +33,16 @@ def require_portable(selection: Selection, *, with_image: bool) -> None:
                 fix = "Pass --no-image, or an --image to run in its place."
                 raise InvalidInput("invalid-usage", "It runs natively, so it has no image.", fix)
     selection.require_one_machine()
+
+
+def require_servable(selection: Selection, finders: Mapping[str, ServerFinder]) -> None:
+    """Refuse now what `apply` would refuse on a machine that may be a long way off."""
+    choices = [finder.choices for finder in finders.values()]
+    selection.require_own_ports([(c.bind or LOOPBACK, c.port or DEFAULT_PORT) for c in choices])
+    for entry in selection.entries:
+        if entry.is_router:
+            with selection.about(entry):
+                require_routable(entry, finders[entry.name].target)
 
 
 def wants_caddy(entry: Entry) -> bool:

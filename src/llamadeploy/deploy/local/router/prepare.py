@@ -66,6 +66,7 @@ class Preparation:
     setup: Setup
     models_max: int | None  # None: as many as fit
     force: bool
+    unseen: bool = False  # the machine is known only by its --target
 
     def check(self) -> CheckedRouter:
         setup, deployment, reporter = self.setup, self.context.deployment, self.context.reporter
@@ -88,13 +89,13 @@ class Preparation:
         server = self.setup.finder.preview(self.setup.runtime, self.context.reporter)
         return self._assume(placed, server, lambda text: Path("PRESET.ini"), write=False)
 
-    def export(self) -> tuple[Plan, str]:
+    def export(self, *, write: bool = True) -> tuple[Plan, str]:
         """The same for `render`. The plan names the place at which the preset would be kept."""
-        deployment, look_around = self.context.deployment, not self.context.settings.target
+        deployment = self.context.deployment
         placed = [self._expect(loaded) for loaded in self.profiles]
-        server = self.setup.finder.assume(self.setup.runtime, look_around=look_around)
+        server = self.setup.finder.assume(self.setup.runtime, look_around=not self.unseen)
         return self._assume(
-            placed, server, lambda text: deployment.kept_as(text.encode(), ".ini"), write=True
+            placed, server, lambda text: deployment.kept_as(text.encode(), ".ini"), write=write
         )
 
     def _assume(
@@ -177,7 +178,15 @@ class Preparation:
         for model in models:
             with naming(model.name):
                 parts.append(model.sketch())
-        count = self._memory.models_max(parts, self.models_max, self.context.reporter)
+        count = self._count(parts)
         plan = make_router(parts, models[0].dialect, count, keep)
         warn_if_unqueued(plan, models[0].dialect, self.context.reporter)
         return plan
+
+    def _count(self, parts: Sequence[Plan]) -> int:
+        reporter = self.context.reporter
+        if not self.unseen:
+            return self._memory.models_max(parts, self.models_max, reporter)
+        if not self.models_max:
+            reporter.step("One model loaded at a time, as the memory is unknown (--models-max)")
+        return min(self.models_max or 1, len(parts))
