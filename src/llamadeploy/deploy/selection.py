@@ -135,8 +135,8 @@ def _overruled(entry: Entry, settings: Settings) -> Entry:
         given["target"] = "cpu"
     assert entry.settings.declared
     merged = load_settings(**layered(written, given)).declaring(entry.settings.declared)
-    programs = tuple((key, text) for key, text in entry.programs if key in merged.explicit)
-    return replace(entry, settings=merged, programs=programs)
+    spellings = tuple(each for each in entry.spellings if each[0] in merged.explicit - given.keys())
+    return replace(entry, settings=merged, spellings=spellings)
 
 
 def _stays_on_cpu(entry: Entry) -> bool:

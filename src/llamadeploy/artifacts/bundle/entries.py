@@ -56,7 +56,9 @@ def carried_settings(entry: Entry, target: Target, *, with_image: bool) -> dict[
     keys = entry.settings.explicit - _OF_THIS_MACHINE - (_FIND_A_SERVER if with_image else set())
     keys -= set() if target.archs else {"gpus"}
     values = entry.settings.model_dump(mode="json", include=set(keys))
-    values |= {key: text for key, text in entry.programs if key in keys}
+    for key, written in entry.spellings:
+        if key in keys and (written.startswith("~") or "/" not in written):
+            values[key] = written  # it means that machine's home folder, or its PATH
     values |= {key: f"{entry.name}.{suffix}" for key, suffix in CERTIFICATE.items() if key in keys}
     return values | ({"cpu": True} if entry.settings.target == "cpu" else {})
 

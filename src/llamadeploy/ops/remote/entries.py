@@ -41,4 +41,5 @@ def _pack(entry: Entry, uploads: Uploads) -> Values:
     given = entry.settings.explicit
     without = entry.settings.model_copy(update={"explicit": given - _CERTIFICATE})
     named = entry.settings.model_dump(mode="json", include=_CERTIFICATE & given)
-    return pack_entry(replace(entry, settings=without), uploads) | named
+    spellings = tuple(each for each in entry.spellings if each[0] not in _CERTIFICATE)
+    return pack_entry(replace(entry, settings=without, spellings=spellings), uploads) | named
