@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import re
 import shlex
 import signal
 import subprocess
@@ -297,6 +298,17 @@ def test_a_files_bundle_holds_each_file_once_and_no_key(cli, hub, tmp_path):
     assert box.json("prune", "--yes")["unused"] == []
     box("bundle", "remove", "site")
     assert not path.parent.exists() and len(box.json("prune", "--yes")["unused"]) == 3
+
+
+def test_a_file_that_may_hold_a_secret_is_named(cli):
+    (cli.folder / "ui").mkdir()
+    (cli.folder / "ui" / "app.js").write_text('headers.Authorization = "Bearer " + key')
+    (cli.folder / "ui" / "old.pem").write_text("-----BEGIN PRIVATE KEY-----")
+    (cli.folder / "ui.json").write_text('{"apiKey": "x"}')
+    (cli.folder / "a.gguf").write_bytes(ggufs.tiny())
+    arguments = "extra_args=[--path, ui, --ui-config-file, ui.json]"
+    cli.json("bundle", "create", "a.gguf", "--set", arguments, "--target", "cpu", "--no-image")
+    assert re.findall(r"([\w.]+) may hold a secret", cli.said) == ["old.pem", "ui.json"]
 
 
 def test_the_sample_of_format_2_loads_and_an_edited_file_stays(tmp_path):

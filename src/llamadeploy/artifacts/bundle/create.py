@@ -160,6 +160,7 @@ def _find(selection: Selection, reporter: Reporter, *, record: bool) -> Iterator
             with selection.about(entry, loaded):
                 require_files(loaded.profile)
                 others = {file: _members(file) for file in loaded.profile.other_files()}
+                entries.warn_of_secret_files(others, said)
                 settled = model_choice.settle(loaded, None, said, record=record)
                 sources = settled.profile.sources()
                 located = store.locate(sources, said, optional=settled.optional, record=record)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 from llamadeploy.deploy.exports import require_routable
@@ -11,6 +12,7 @@ from llamadeploy.deploy.selection import Selection
 from llamadeploy.errors import InvalidInput
 from llamadeploy.image.targets import Target
 from llamadeploy.profile.deployments.entry import Entry
+from llamadeploy.profile.file_keys import NamedFile
 from llamadeploy.profile.imports.spellings import is_secret
 from llamadeploy.report import Reporter
 from llamadeploy.settings import DEFAULT_PORT, LOOPBACK
@@ -19,6 +21,7 @@ CERTIFICATE = {"tls_cert": "crt", "tls_key": "key"}  # with the suffix of each o
 
 _OF_THIS_MACHINE = {"name", "profile_dirs", "target", "caddy_bin"}
 _FIND_A_SERVER = {"image", "server_bin", "llama_ref", "registry", "github_url"}
+_LARGEST_CONFIG = 1 << 20
 
 
 def require_portable(selection: Selection, *, with_image: bool) -> None:
@@ -74,3 +77,13 @@ def warn_of_secrets(entry: Entry, reporter: Reporter) -> None:
         for name, value in (*model.profile.env.items(), *flags):
             if is_secret(name, value):
                 reporter.warn(f"{name} of {model.name} may be a secret, and goes into the bundle.")
+
+
+def warn_of_secret_files(held: Mapping[NamedFile, Mapping[str, Path]], reporter: Reporter) -> None:
+    """Look in what arguments name: a config may hold a token, and a folder a private key."""
+    for file, members in held.items():
+        for path in members.values() if file.flag else ():
+            if path.stat().st_size <= _LARGEST_CONFIG:
+                text = path.read_text(errors="replace")
+                if "PRIVATE KEY-----" in text or (not file.is_folder and is_secret("", text)):
+                    reporter.warn(f"{path} may hold a secret, and goes into the bundle.")

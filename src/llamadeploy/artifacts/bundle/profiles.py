@@ -32,7 +32,7 @@ def text(manifest: Manifest, sources: Mapping[str, str], image: str | None) -> b
     try:
         if manifest.deployments:
             entries = {n: _entry(d, sources, server) for n, d in manifest.deployments.items()}
-            values, instead = {"deployments": entries}, "apply a copy"
+            values, instead = {"deployments": entries}, "apply a copy beside it"
         else:
             values = _profile(manifest.models[0], sources) | server
             instead = "extend it from another profile"
