@@ -156,8 +156,16 @@ def _earlier(deployment: Any) -> Any:
     return change.plan, change.options
 
 
-def _router_dry_run(*given: Any, **options: Any) -> Any:
-    preview = _get("deploy.router_lifecycle:preview")(*given, **options)
+def _router_dry_run(
+    profiles: Any,
+    settings: Any,
+    reporter: Any = None,
+    *,
+    models_max: Any = None,
+    force: bool = False,
+) -> Any:
+    given = profiles, settings, reporter or _get("report:SILENT")
+    preview = _get("deploy.router_lifecycle:preview")(*given, models_max=models_max, force=force)
     return preview.plan, preview.details["preset"]
 
 

@@ -51,7 +51,10 @@ EntryName = Annotated[
     str | None, _text("--name", "NAME", "Which deployment. Default: default, or all of a file's.")
 ]
 ModelsMax = Annotated[
-    int | None, typer.Option(metavar="N", min=1, help="A router's models loaded at once.")
+    int | None,
+    typer.Option(
+        metavar="N", min=1, help="A router's models loaded at once. Default: all that fit."
+    ),
 ]
 SleepIdle = Annotated[
     int | None,

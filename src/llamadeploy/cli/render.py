@@ -103,6 +103,7 @@ def _runtime(entry: "Entry", form: _Form) -> "RuntimeName":
 
 def _servers(selection: "Selection", form: _Form) -> tuple[str, list["Export"]]:
     from llamadeploy.deploy.exports import export
+    from llamadeploy.deploy.selection import require_own_ports
     from llamadeploy.plan import render
 
     selection.require_one_machine()
@@ -114,7 +115,8 @@ def _servers(selection: "Selection", form: _Form) -> tuple[str, list["Export"]]:
                 reporter.warn(f"{file.named_by}: {file.path} is not on this machine.")
         with selection.about(entry):
             exports.append(export(entry, _runtime(entry, form), reporter))
-    selection.require_own_ports([(e.plan.endpoint.bind, e.plan.endpoint.port) for e in exports])
+    endpoints = zip(selection.entries, (each.plan.endpoint for each in exports), strict=True)
+    require_own_ports((entry, at.bind, at.port) for entry, at in endpoints)
     if form == "compose":
         named = {each.plan.name if selection.file else "server": each for each in exports}
         plans = {name: each.plan for name, each in named.items()}

@@ -36,19 +36,8 @@ _Model = Annotated[str, typer.Argument(metavar="MODEL", help="One of the router'
 def up(
     context: typer.Context,
     profiles: Annotated[list[str], typer.Argument(metavar="PROFILE...", help="As for `up`.")],
-    models_max: Annotated[
-        int | None,
-        typer.Option(metavar="N", min=1, help="Loaded at once. Default: the most that always fit."),
-    ] = None,
-    sleep_idle: Annotated[
-        int | None,
-        typer.Option(
-            metavar="SECONDS",
-            min=1,
-            max=2**31 - 1,
-            help="Free a model's memory when it has been idle.",
-        ),
-    ] = None,
+    models_max: options.ModelsMax = None,
+    sleep_idle: options.SleepIdle = None,
     overrides: options.Overrides = None,
     use: options.Use = None,
     name: options.Name = None,

@@ -1,6 +1,6 @@
 """The entries that a command's arguments name: one profile, a router's, or those of a file."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from itertools import combinations
@@ -60,15 +60,14 @@ class Selection:
         fix = "Pick one with --name, or give each machine a file of its own."
         self.require_same(lambda entry: frozenset(entry.hosts), "are for different machines", fix)
 
-    def require_own_ports(self, addresses: Sequence[tuple[str, int]]) -> None:
-        """`addresses` are the entries' own, in their order."""
-        for (first, one), (second, other) in combinations(
-            zip(self.entries, addresses, strict=True), 2
-        ):
-            if one[1] == other[1] and ports.overlap(one[0], other[0]):
-                message = f"`{second.name}` and `{first.name}` would both listen on port {one[1]}."
-                fix = "Give each a `port` of its own."
-                raise InvalidInput("port-in-use", f"{second.place}: {message}", fix)
+
+def require_own_ports(addresses: Iterable[tuple[Entry, str, int]]) -> None:
+    """Refuse two entries on one port. Each comes with the address that it would listen on."""
+    for (first, bind, port), (second, other_bind, other_port) in combinations(addresses, 2):
+        if port == other_port and ports.overlap(bind, other_bind):
+            message = f"`{second.name}` and `{first.name}` would both listen on port {port}."
+            fix = "Give each a `port` of its own, or serve both from one router, under `models`."
+            raise InvalidInput("port-in-use", f"{second.place}: {message}", fix)
 
 
 def select(

@@ -8,7 +8,7 @@ from typing import Any
 from llamadeploy.deploy.exports import require_routable
 from llamadeploy.deploy.local.prepare.obtain_server import ServerFinder
 from llamadeploy.deploy.options import TLS
-from llamadeploy.deploy.selection import Selection
+from llamadeploy.deploy.selection import Selection, require_own_ports
 from llamadeploy.errors import InvalidInput
 from llamadeploy.image.targets import Target
 from llamadeploy.profile.deployments.entry import Entry
@@ -40,8 +40,8 @@ def require_portable(selection: Selection, *, with_image: bool) -> None:
 
 def require_servable(selection: Selection, finders: Mapping[str, ServerFinder]) -> None:
     """Refuse now what `apply` would refuse on a machine that may be a long way off."""
-    choices = [finder.choices for finder in finders.values()]
-    selection.require_own_ports([(c.bind or LOOPBACK, c.port or DEFAULT_PORT) for c in choices])
+    chosen = [(entry, finders[entry.name].choices) for entry in selection.entries]
+    require_own_ports((entry, c.bind or LOOPBACK, c.port or DEFAULT_PORT) for entry, c in chosen)
     for entry in selection.entries:
         if entry.is_router:
             with selection.about(entry):

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import combinations
 
 from llamadeploy import causes
 from llamadeploy.deploy import lifecycle, listing
+from llamadeploy.deploy.selection import require_own_ports
 from llamadeploy.errors import Failure, Interrupted, InvalidInput, as_failure
 from llamadeploy.host import ports
 from llamadeploy.host.detect import detect
@@ -48,7 +48,8 @@ class Here:
                     with entry.named_in_errors():
                         raise
                 self._failed.append(Outcome.failed(entry.name, failure))
-        _require_own_ports([step for step in steps if step.is_local])
+        local = [(step.entry, step.plan.endpoint) for step in steps if step.is_local]
+        require_own_ports((entry, at.bind, at.port) for entry, at in local)
         sharing = Sharing(detect())
         steps = sharing.allot(steps, pruned, force=self._options.force)
         self.steps = _in_order(steps, sharing)
@@ -90,15 +91,6 @@ class Here:
 class _Warnings(Prefixed):
     def step(self, text: str) -> None:
         """A dry run of many entries says only what is to worry about."""
-
-
-def _require_own_ports(steps: Sequence[Step]) -> None:
-    for first, second in combinations(steps, 2):
-        if _clash(first.plan.endpoint, second.plan.endpoint):
-            port = second.plan.endpoint.port
-            message = f"`{second.name}` and `{first.name}` would both listen on port {port}."
-            fix = "Give each a `port` of its own, or serve both from one router, under `models`."
-            raise InvalidInput("port-in-use", f"{second.entry.place}: {message}", fix)
 
 
 def _in_order(steps: Sequence[Step], sharing: Sharing) -> list[Step]:
