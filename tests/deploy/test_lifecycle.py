@@ -16,7 +16,7 @@ from rig.cli import ask, free_port, long_stream, wait_for
 from rig.marks import docker_only, native_only
 
 from llamadeploy.server.log import projector_on_cpu
-from llamadeploy.server.samples import data_url, solid_png
+from llamadeploy.server.samples import solid_png, with_images
 
 
 @docker_only
@@ -47,8 +47,8 @@ def test_up_then_switch_to_vision_answers_the_openai_client(cli, site, models):
     assert "Rome" in chat("What is the capital of Italy?").choices[0].message.content
     chunks = chat("What is the capital of Japan?", stream=True)
     assert "Tokyo" in "".join(c.choices[0].delta.content or "" for c in chunks if c.choices)
-    image = {"type": "image_url", "image_url": {"url": data_url(solid_png((0, 160, 0)))}}
-    seen = chat([image, {"type": "text", "text": "What color is this image? Answer in one word."}])
+    question = "What color is this image? Answer in one word."
+    seen = chat(with_images(question, [solid_png((0, 160, 0))]))
     assert "green" in seen.choices[0].message.content.lower()
     city = {"type": "string", "enum": ["Madrid", "Paris", "Oslo"]}
     schema = {"type": "object", "properties": {"capital": city}, "required": ["capital"]}

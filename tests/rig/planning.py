@@ -45,7 +45,7 @@ def deployment(fitted=None, *, device=None, running=True, usage=None):
         plan.parts = [plan]
     return SimpleNamespace(
         read=lambda: SimpleNamespace(serving=plan and SimpleNamespace(plan=plan)),
-        is_running=lambda plan: running,
+        running_plan=lambda: plan if running else None,
         usage=lambda plan: usage,
     )
 

@@ -36,6 +36,11 @@ class Candidate:
         return self.model.pin.files[0].name if self.model and self.model.pin else ""
 
 
+def request_for(loaded: Loaded, located: Sequence[Located], room: Capacity) -> Request:
+    adapters = tuple(adapter_headers(loaded.profile))
+    return Request(loaded.profile, room, store.headers(located), adapters, loaded.wishes)
+
+
 def best_first(
     candidates: Sequence[Candidate], merit: Callable[[Outlook], tuple[float, ...]]
 ) -> list[Candidate]:
@@ -109,8 +114,7 @@ class _Judge:
         located = store.locate(
             sources, SILENT, optional=loaded.optional, record=False, check_disk=False
         )
-        adapters = tuple(adapter_headers(loaded.profile))
-        return cls(Request(loaded.profile, room, store.headers(located), adapters, loaded.wishes))
+        return cls(request_for(loaded, located, room))
 
     def learn(self, candidate: Candidate, read: Candidate, shards: Sequence[Header]) -> Candidate:
         """Judge a candidate by the headers of `read`, if they are its own or it has none yet."""

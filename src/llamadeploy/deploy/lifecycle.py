@@ -75,9 +75,8 @@ def rollback(settings: Settings | None = None, reporter: Reporter = SILENT) -> S
     with transaction.locked(backend):
         change, state = change_back(backend), backend.deployment.read()
         inputs = state.previous.inputs
-        if (
-            inputs and state.current.inputs
-        ):  # the file that it belongs to stays, as its address does
+        # The file that it belongs to stays, as its address does.
+        if inputs and state.current.inputs:
             inputs = inputs.model_copy(update={"file": state.current.inputs.file})
         transaction.replace(backend, change, inputs)
         backend.start_at_boot(backend.settings.start_at_boot)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from llamadeploy.deploy import device as devices
 from llamadeploy.deploy import model_choice
-from llamadeploy.deploy.candidates import Candidate, best_first
+from llamadeploy.deploy.candidates import Candidate, best_first, request_for
 from llamadeploy.deploy.local.deployment import LocalDeployment
 from llamadeploy.deploy.local.prepare import memory
 from llamadeploy.deploy.local.prepare.options import resolve
@@ -95,7 +95,6 @@ def rank_built_ins(
     *,
     vram_mib: Sequence[int] = (),
     ram_mib: int | None = None,
-    host: Host | None = None,
 ) -> list[Candidate]:
     """The built-in profiles that suit a `use`, the best for the machine first."""
     files = catalog.files_by_name(settings.profile_dirs)
@@ -105,7 +104,7 @@ def rank_built_ins(
         own, loaded = (load(name, given, settings.profile_dirs) for given in ((), overrides))
         if own.profile.generates == loaded.profile.generates and not own.profile.deprecated:
             profiles.append(loaded)
-    host = host or detect()
+    host = detect()
     machines = [machine_for(each.profile, settings, vram_mib, ram_mib, host) for each in profiles]
 
     def judge(pair: tuple[Loaded, Machine]) -> Candidate:
@@ -138,7 +137,7 @@ class Machine:
         if self.device:
             choice = memory.choose_here(loaded, located, self.device, self.host, self.deployment)
         else:
-            choice = choose(memory.request_for(loaded, located, room))
+            choice = choose(request_for(loaded, located, room))
         found, unknown = choice.assessment, choice.unknown
         if found and not found.short and found.pools[0].free_mib is None:
             option = "--vram" if room.dedicated else "--ram"

@@ -238,10 +238,7 @@ def _generate(client: Client, path: str, body: dict[str, Any]) -> Any:
 
 def _chat(client: Client, prompt: str, image: bytes | None = None, *, free: bool = False) -> str:
     """The final answer, without any thinking. A `free` one is not held to the server's grammar."""
-    content: Any = prompt
-    if image:
-        picture = {"type": "image_url", "image_url": {"url": samples.data_url(image)}}
-        content = [picture, {"type": "text", "text": prompt}]
+    content = samples.with_images(prompt, [image] if image else [])
     body = chat_body(content) | (ANY_TEXT if free and client.has_grammar else {})
     # Some models think regardless. Only they get the long budget, so that garbage fails fast.
     for budget in (ANSWER_TOKENS, THINKING_TOKENS):

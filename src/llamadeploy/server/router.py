@@ -13,7 +13,6 @@ class ModelState:
     name: str
     value: str  # unloaded, loading, loaded, sleeping, failed or withdrawn
     port: int  # of its latest process; 0 if it has had none
-    exit_code: int | None = None
 
     @property
     def running(self) -> bool:
@@ -27,7 +26,6 @@ def read_states(client: Client, timeout: float = 30) -> dict[str, ModelState]:
             name=entry["id"],
             value="failed" if status.get("failed") else status["value"],
             port=port_in(status.get("args", ())),
-            exit_code=status.get("exit_code"),
         )
         for entry in client.get("/models", timeout)["data"]
         if (status := entry.get("status"))  # a plain server gives none

@@ -3,6 +3,8 @@
 import base64
 import struct
 import zlib
+from collections.abc import Sequence
+from typing import Any
 
 _NOTES = (
     "A lighthouse keeper climbs the stairs each evening to trim the wick and clean the glass.",
@@ -49,6 +51,9 @@ def solid_png(colour: tuple[int, int, int], width: int = 256, height: int = 64) 
     )
 
 
-def data_url(image: bytes) -> str:
+def with_images(text: str, images: Sequence[bytes]) -> str | list[dict[str, Any]]:
+    """A message's content, in OpenAI's API."""
     # The server goes by the bytes, not by the type named here.
-    return "data:image/png;base64," + base64.b64encode(image).decode()
+    urls = (f"data:image/png;base64,{base64.b64encode(image).decode()}" for image in images)
+    pictures = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
+    return [*pictures, {"type": "text", "text": text}] if images else text

@@ -16,7 +16,6 @@ SMOLLM = (
     "hf://HuggingFaceTB/SmolLM2-135M-Instruct"
     "@12fd25f77366fa6b3b4b768ec3050bf629380bac/model.safetensors"
 )
-CONVERT_IT = "Convert it with llama.cpp's convert_hf_to_gguf.py, or use a GGUF of the same model."
 
 _HUB = re.compile(
     r"hf://(?P<repo>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[^/:\s]+))?"
@@ -69,7 +68,8 @@ def parse_source(text: str) -> Source:
         source = _hub_source(text.strip())
         name = source.file or ""
     if name.endswith(".safetensors") and str(source) != SMOLLM:
-        raise ValueError(f"llama-server reads only GGUF. {CONVERT_IT}")
+        fix = "Convert it with llama.cpp's convert_hf_to_gguf.py, or use a GGUF of the same model."
+        raise ValueError(f"llama-server reads only GGUF. {fix}")
     return source
 
 

@@ -77,6 +77,11 @@ class LocalDeployment(Deployment[LocalState]):
         instance = self.instance_of(plan)
         return bool(instance and instance.running)
 
+    def running_plan(self) -> Plan | None:
+        """The plan that should be serving, if its server does run."""
+        serving = self.read().serving
+        return serving.plan if serving and self.is_running(serving.plan) else None
+
     def require_running(self) -> LocalRelease:
         serving = self.read().serving
         if not (serving and self.instance_of(serving.plan)):

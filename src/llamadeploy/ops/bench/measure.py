@@ -12,7 +12,7 @@ from llamadeploy.ops.bench.figures import Figures, TimedRun, summarise
 from llamadeploy.ops.bench.slow.in_requests import rejected_draft
 from llamadeploy.ops.bench.workload import Content, Workload
 from llamadeploy.report import Reporter
-from llamadeploy.server.client import Client
+from llamadeploy.server.client import Client, slot_context
 from llamadeploy.server.requests_log import Request
 from llamadeploy.support.threads import in_background
 
@@ -106,7 +106,7 @@ def _abilities(client: Client) -> tuple[int | None, int, bool]:
     """A slot's context, the slots, and whether it sees. Only llama-server tells."""
     try:
         props = client.get("/props")
-        context = int(props["default_generation_settings"]["n_ctx"])
+        context = slot_context(props)
         return context or None, int(props["total_slots"]), bool(props["modalities"]["vision"])
     except (Failure, LookupError, TypeError, ValueError):
         return None, 1, True

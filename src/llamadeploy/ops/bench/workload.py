@@ -73,8 +73,5 @@ def _filler() -> Iterator[str]:
 
 def frame(size: tuple[int, int]) -> Content:
     red, green, blue = random.randbytes(3)
-    image = samples.data_url(samples.solid_png((red, green, blue), *size))
-    return [
-        {"type": "image_url", "image_url": {"url": image}},
-        {"type": "text", "text": "Describe this image in detail."},
-    ]
+    image = samples.solid_png((red, green, blue), *size)
+    return samples.with_images("Describe this image in detail.", [image])

@@ -51,11 +51,7 @@ class Conversation:
 
     def say(self, text: str, images: Sequence[bytes] = ()) -> Iterator[Piece]:
         """Stream the answer. A turn that fails or is cut off is left out of the conversation."""
-        pictures = [
-            {"type": "image_url", "image_url": {"url": samples.data_url(i)}} for i in images
-        ]
-        content = [*pictures, {"type": "text", "text": text}] if images else text
-        question = {"role": "user", "content": content}
+        question = {"role": "user", "content": samples.with_images(text, images)}
         said = {"reasoning_content": "", "content": ""}
         finish = None
         for choice in self._stream([*self._start, *self._turns, question]):

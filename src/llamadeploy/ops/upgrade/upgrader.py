@@ -23,7 +23,6 @@ from llamadeploy.ops.tune.trial_servers import paused, without_agent_proof
 from llamadeploy.ops.upgrade import candidate
 from llamadeploy.ops.upgrade.comparison import Compared, Readings, Side, Verdict, compare_builds
 from llamadeploy.ops.upgrade.readings import Meter
-from llamadeploy.plan.plan import Server
 from llamadeploy.report import SILENT, Reporter
 from llamadeploy.settings import Settings
 
@@ -80,7 +79,7 @@ def upgrade(
     with locked(settings, reporter) as backend:
         serving = _proven(backend.deployment)
         found = candidate.find(backend.context, serving)
-        result = _between(serving, found.server, found.build)
+        result = _between(serving, found)
         with _reporting(result):
             change = candidate.change_to(backend.context, serving.plan, found)
             if found.server == serving.plan.server:
@@ -100,7 +99,7 @@ def preview(settings: Settings, reporter: Reporter = SILENT) -> Upgrade:
     if origin := found.server.origin:
         compiled = f", and be compiled: {origin.compile_time}" if origin.compile_time else ""
         reporter.step(f"It would come from {origin.source}{compiled}")
-    return _between(serving, found.server, found.build)
+    return _between(serving, found)
 
 
 def _proven(deployment: LocalDeployment) -> LocalRelease:
@@ -112,9 +111,9 @@ def _proven(deployment: LocalDeployment) -> LocalRelease:
     return serving
 
 
-def _between(serving: LocalRelease, server: Server, build: int | None) -> Upgrade:
+def _between(serving: LocalRelease, found: candidate.Candidate) -> Upgrade:
     old = Build(server=serving.plan.server.location, llama_build=serving.build)
-    return Upgrade(old=old, new=Build(server=server.location, llama_build=build))
+    return Upgrade(old=old, new=Build(server=found.server.location, llama_build=found.build))
 
 
 def _move(

@@ -152,9 +152,8 @@ def _assessed(request: Request, values: Values, earlier: Footprint | None = None
 
 def _by_kind(request: Request) -> Values:
     """`use`, if the header shows that the model embeds or reranks."""
-    header, profile = request.header, request.profile
-    decided = {"use", "embeddings", "pooling"} & profile.model_fields_set
-    if not header or decided or request.in_arguments("use"):
+    header = request.header
+    if not header or request.names_its_use or request.in_arguments("use"):
         return {}
     pooling = header.parameter("pooling_type")
     use = _POOLED.get(pooling) if isinstance(pooling, int) else None

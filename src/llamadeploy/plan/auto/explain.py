@@ -126,8 +126,7 @@ def _reason(choice: Choice, key: str) -> str:
         why = "is too little for agents" if _widened(choice) else "does not fit here"
         return f"the profile's {wish} {why}"
     if key == "use":
-        by_profile = {"use", "embeddings", "pooling"} & request.profile.model_fields_set
-        default = "set by the profile" if by_profile else "the default"
+        default = "set by the profile" if request.names_its_use else "the default"
         return "the model's header says so" if key in choice.values else default
     if key not in choice.values and not request.is_unset(key) and _placed_as_set(choice, key):
         return "the profile's own value" if request.is_wish(key) else "set by the profile"

@@ -72,6 +72,10 @@ class Request:
         """Whether `extra_args` or `env` decides it."""
         return bool(_FIELDS.get(key, {key}) & self._by_arguments)
 
+    @property
+    def names_its_use(self) -> bool:
+        return bool({"use", "embeddings", "pooling"} & self.profile.model_fields_set)
+
     def is_unset(self, key: str) -> bool:
         profile = self.profile
         absent = getattr(profile, key) == Profile.model_fields[key].default

@@ -1,6 +1,5 @@
 """Adding up the memory of a model, its draft and its projector."""
 
-import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,7 +8,7 @@ from llamadeploy.plan.memory.arguments import Arguments
 from llamadeploy.plan.memory.capacity import Capacity, Card, Pool
 from llamadeploy.plan.memory.context import LlamaContext
 from llamadeploy.plan.memory.layout import RAM, Layout, lay_out
-from llamadeploy.plan.memory.model import Model, describe, number, tensor_sizes
+from llamadeploy.plan.memory.model import BLOCK, Model, describe, number, tensor_sizes
 from llamadeploy.weights.header import Header
 from llamadeploy.weights.source import Role
 
@@ -226,7 +225,7 @@ def _adapters(adapters: Sequence[Header], layout: Layout) -> Counter[int]:
     """An adapter's tensors go where the tensors that they adapt are."""
     sizes: Counter[int] = Counter()
     for tensor in (tensor for header in adapters for tensor in header.tensors):
-        block = re.match(r"blk\.(\d{1,9})\.", tensor.name)
+        block = BLOCK.match(tensor.name)
         known = block and layout.layers[int(block[1]) :]
         adapted = tensor.name.rpartition(".")[0]
         sizes[layout.place(adapted, known[0] if known else layout.output)] += tensor.size

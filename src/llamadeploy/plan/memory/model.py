@@ -30,7 +30,7 @@ _MLA = ("deepseek2",)
 ARCHITECTURES = frozenset((*_PLAIN.split(), *_SLIDING, *_HYBRID, *_ENCODERS, *_MLA))
 
 EXPERTS = r"\.ffn_(up|down|gate|gate_up)_(ch|)exps"  # what --n-cpu-moe moves
-_BLOCK = re.compile(r"blk\.(\d{1,9})\.")
+BLOCK = re.compile(r"blk\.(\d{1,9})\.")
 MOST_LAYERS = 512  # llama.cpp's limit
 _MOST_TENSORS = 16_384  # many times a real model's, and a search goes over each one often
 
@@ -114,7 +114,7 @@ def describe(shards: Sequence[Header]) -> Model:
     count = number(header, "block_count")
     blocks: dict[int | None, dict[str, int]] = {}
     for name, size in sizes.items():
-        block = _BLOCK.match(name)
+        block = BLOCK.match(name)
         blocks.setdefault(int(block[1]) if block else None, {})[name] = size
     embeddings = shapes.get("token_embd.weight", ())
     has_embeddings = len(embeddings) == 2 and all(embeddings)

@@ -67,12 +67,9 @@ def after_fit(models: ModelSet, arguments: Arguments, capacity: Capacity) -> Arg
         return arguments
 
     def leaves_margin(candidate: Arguments) -> bool:
-        found = estimate(models, candidate, capacity.cards)
-        pools = found.pools(capacity)
+        pools = running_in(models, candidate, capacity)
         if not capacity.cards:  # it looks at all the RAM that there is
             pools = [replace(pools[0], free_mib=capacity.total_ram_mib or None)]
-        elif not capacity.shared:
-            pools.pop()
         return all(p.spare_mib is None or p.spare_mib >= arguments.fit_target for p in pools)
 
     if arguments.context is None:

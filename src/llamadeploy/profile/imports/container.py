@@ -30,7 +30,7 @@ class Container:
 
     def read_image(self, invocation: Invocation) -> None:
         out, stock = invocation.out, _STOCK.fullmatch(self.origin)
-        given = (self.image or self.base or Given("", out.place(()))).named("the image")
+        given = (self.image or self.base or out.whole).named("the image")
         if self.image and self.can_serve and not _STOCK.fullmatch(given.value):
             invocation.set("image", given)
             out.note(given, "Kept. Without `image`, llamadeploy gets one that suits the GPU.")

@@ -26,15 +26,14 @@ _MANAGED = re.compile(
 
 def read(words: Sequence[Given], launch: Launch) -> list[Given]:
     """Read the words after `run` into the launch, and return those after the image."""
-    left, exported = deque(words), launch.variables
-    outside = {name: Given(text, name) for name, text in launch.outside.items()} | exported
+    left, exported, outside = deque(words), launch.variables, launch.known_variables
     container, managed = begin(launch), []
     for flag, given in _options(left):
         if _MANAGED.fullmatch(flag):
             managed.append(flag)
         else:
             option(_SHORT.get(flag, flag), given, launch, outside)
-    whole = Given("", launch.out.place(()))
+    whole = launch.out.whole
     if managed:
         flags = ", ".join(dict.fromkeys(managed))
         launch.out.note(whole, f"Left out, as llamadeploy sets up its own container: {flags}")

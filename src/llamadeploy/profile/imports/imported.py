@@ -75,6 +75,11 @@ class Imported(userfile.Document):
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
+    @property
+    def whole(self) -> Given:
+        """The place of all that is imported, for what is said of no one line."""
+        return Given("", self.place(()))
+
     def give(self, dotted: str, value: Any, origin: Given) -> None:
         key = tuple(dotted.split(".", 1))
         holder = self.values.setdefault(key[0], {}) if key[1:] else self.values

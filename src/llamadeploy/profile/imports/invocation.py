@@ -61,7 +61,7 @@ class Invocation:
         for name, given in variables.items():
             if name not in others:
                 self._read_variable(name, given)
-        whole = Given("", self.out.place(()))
+        whole = self.out.whole
         if routine := [name for name in others if _ROUTINE.fullmatch(name)]:
             self.out.note(whole, f"Not needed: {', '.join(routine)}")
         if unread := [name for name in others if name not in routine and name not in used]:

@@ -37,6 +37,11 @@ class Launch:
     def at(cls, place: str, folder: Path) -> "Launch":
         return cls(Imported(places={(): place}), Mounts(folder))
 
+    @property
+    def known_variables(self) -> dict[str, Given]:
+        """Its own, over those around it."""
+        return {name: Given(text, name) for name, text in self.outside.items()} | self.variables
+
     def deployment(self, name: str) -> Deployment:
         invocation = self._listening(self._invocation())
         settings = invocation.settings

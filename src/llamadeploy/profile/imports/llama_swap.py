@@ -48,7 +48,7 @@ def read(path: Path) -> Setup:
 def started(launch: Launch, name: str, remarks: Imported) -> Deployment:
     """llama-swap as a unit, a container or a script starts it."""
     options, out = _options(launch.flags), launch.out
-    whole = Given("", out.place(()))
+    whole = out.whole
     if launch.container and "config" not in options:
         mounted = [file for file in _IN_IMAGES if launch.mounts.programs(file)]
         options["config"] = whole.but(next(iter(mounted), _IN_IMAGES[-1]))
@@ -117,8 +117,7 @@ def _model(
 class _Macros:
     def __init__(self, model: str, launch: Launch, *tables: Node) -> None:
         self._launch = launch
-        self._variables = {name: Given(text, name) for name, text in launch.outside.items()}
-        self._variables |= launch.variables
+        self._variables = launch.known_variables
         self._texts = {name: each.given.text for table in tables for name, each in table.items()}
         self._texts |= {"MODEL_ID": model, "PORT": _PORT}
         self._unknowns = Unknowns()
@@ -151,8 +150,8 @@ class _Macros:
             return self._unknowns.mark(found[0], given.problem)
         self._launch.used.add(name)
         if name == found[1]:  # llama-swap refuses this, so something else must fill it in
-            whole = Given("", self._launch.out.place(()))
-            self._launch.out.warn(whole, f"{found[0]} is no macro, so it is read as the variable.")
+            out = self._launch.out
+            out.warn(out.whole, f"{found[0]} is no macro, so it is read as the variable.")
         return given.text
 
 

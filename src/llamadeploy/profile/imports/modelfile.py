@@ -46,7 +46,7 @@ _FLAGS |= {name: f"--{name}" for name in f"{_SAME_NAME} presence_penalty frequen
 
 def read(path: Path) -> Setup:
     launch = Launch.at(str(path), path.parent)
-    out, whole = launch.out, Given("", str(path))
+    out, whole = launch.out, launch.out.whole
     parameters: dict[str, list[Given]] = {}
     sources: list[Given] = []
     for instruction, name, given in _statements(path):

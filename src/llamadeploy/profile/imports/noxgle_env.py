@@ -74,7 +74,7 @@ def read(path: Path) -> Imported:
         fix = "If a script, a unit or Compose reads this file, import that. Else add MODEL=REPO."
         raise InvalidInput(CAUSE, f"{path}: MODEL is not set.", fix)
     invocation = Invocation(out, mounts_of(path))
-    whole = Given("", str(path))
+    whole = out.whole
     is_its_own = _is_its_own(file, out)
     _weights(keys, invocation, whole)
     if is_its_own:
@@ -94,7 +94,7 @@ def read(path: Path) -> Imported:
 
 def _is_its_own(file: envfile.EnvFile, out: Imported) -> bool:
     """Other projects have a MODEL and a PORT too, and other defaults."""
-    names, whole = {name for name, _ in file.assignments}, Given("", out.place(()))
+    names, whole = {name for name, _ in file.assignments}, out.whole
     if names & _TELLTALES:
         return True
     if names <= {*KEYS, *_ELSEWHERE, *file.referred_to}:

@@ -75,7 +75,7 @@ def models(router: Invocation, out: Imported) -> list[Model]:
             raise given.refuse(f"`{name}` names no model", fix)
         out.warn(given, f"`{name}` is left out, as it names no model. {fix}")
     if not found:
-        raise Given("", out.place(())).refuse("the router has no models", "Check its paths.")
+        raise out.whole.refuse("the router has no models", "Check its paths.")
     marks = {name: model.entries.pop(_AT_START, None) for name, model in found.items()}
     at_start = {name: mark[1] for name, mark in marks.items() if mark and mark[1].truth}
     for given in list(at_start.values())[1:2]:

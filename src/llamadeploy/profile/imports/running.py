@@ -13,7 +13,7 @@ import psutil
 from llamadeploy.errors import Failure, InvalidInput
 from llamadeploy.host.docker_engine import Engine
 from llamadeploy.profile.imports import docker_run, programs
-from llamadeploy.profile.imports.imported import Given, Imported
+from llamadeploy.profile.imports.imported import Imported
 from llamadeploy.profile.imports.invocation import is_for_the_server, read_gpus
 from llamadeploy.profile.imports.launch import Launch
 from llamadeploy.profile.imports.setup import Setup
@@ -78,7 +78,7 @@ def _of_process(process: psutil.Process) -> Launch:
     ports = {each.laddr.port for each in process.net_connections() if each.status == "LISTEN"}
     named = any(re.match("--port(=|$)", word.text) for word in launch.flags)
     if len(ports) == 1 and not named:
-        launch.variables["LLAMA_ARG_PORT"] = Given(str(ports.pop()), launch.out.place(()))
+        launch.variables["LLAMA_ARG_PORT"] = launch.out.whole.but(str(ports.pop()))
     return launch
 
 
@@ -99,7 +99,7 @@ def _of_container(found: Mapping[str, Any]) -> Launch:
     if not found["State"]["Running"]:
         raise InvalidInput(_USAGE, f"The container `{name}` is not running.", "Start it first.")
     launch = Launch.at(f"container {name}", Path("/"))
-    here, container = Given("", launch.out.place(())), docker_run.begin(launch)
+    here, container = launch.out.whole, docker_run.begin(launch)
     container.image, container.host_network = (
         here.but(config["Image"]),
         host["NetworkMode"] == "host",
@@ -118,9 +118,8 @@ def _of_container(found: Mapping[str, Any]) -> Launch:
     container.can_serve = found["Path"] == "/app/llama-server" or (
         len(entry_point := config["Entrypoint"] or ()) == 1 and programs.is_server(entry_point)
     )
-    if not programs.is_server(words) or words[0].endswith(
-        ".sh"
-    ):  # a script, so only the process knows what it came to
+    # Of a script, only the process knows what it came to.
+    if not programs.is_server(words) or words[0].endswith(".sh"):
         first = psutil.Process(found["State"]["Pid"])
         servers = list(_servers([first, *first.children(recursive=True)]))
         if len(servers) != 1:
@@ -137,7 +136,7 @@ def _of_container(found: Mapping[str, Any]) -> Launch:
 
 
 def _started(launch: Launch, words: Sequence[str], variables: Mapping[str, str]) -> Launch:
-    here = Given("", launch.out.place(()))
+    here = launch.out.whole
     if not _is_server(words):
         raise InvalidInput(_USAGE, f"The {here.place} is not llama-server.", _NAME_ONE)
     # The image's own CUDA_VERSION and the like describe the image, and set nothing.

@@ -61,10 +61,6 @@ class Shell:
     def folder(self) -> Given:
         return self.get("PWD") or Given("", "", "$PWD is not set")
 
-    @property
-    def in_function(self) -> bool:
-        return any(block.kind == "function" for block in self.blocks)
-
     def get(self, name: str) -> Given | None:
         if self._sourced and name not in _STEADY:
             place, how = self._sourced.place, self._sourced.text
@@ -96,7 +92,7 @@ class Shell:
     def forget_all(self, cause: Given) -> None:
         """After a sourced file or an `eval`, any variable may have any value."""
         self._sourced = cause
-        self._sourced_in_function |= self.in_function
+        self._sourced_in_function |= any(block.kind == "function" for block in self.blocks)
         for name in self._values.keys() - _STEADY:
             text = (self._values[name][0] or cause).text
             problem = f"${name} may be set again by {cause.text} at {cause.place}"

@@ -151,8 +151,7 @@ class _Unit:
 
     def substituted(self, words: list[Given], launch: Launch) -> list[Given]:
         """`${NAME}` is put in anywhere. `$NAME` is only as a whole word, and is then split."""
-        known = {name: Given(text, name) for name, text in launch.outside.items()}
-        known |= launch.variables
+        known = launch.known_variables
 
         def value(found: re.Match[str]) -> str:
             if not (name := found[1]):

@@ -60,9 +60,8 @@ def translate(invocation: Invocation) -> Imported:
         out.give("extra_args", [arg.value for arg in extra], extra[0])
         out.places |= {("extra_args", index): arg.place for index, arg in enumerate(extra)}
     _arguments_files(invocation)
-    whole = Given("", out.place(()))
-    out.give("auto", False, whole)
-    out.note(whole, "`auto: false` leaves what is unset to llama.cpp, as it was.")
+    out.give("auto", False, out.whole)
+    out.note(out.whole, "`auto: false` leaves what is unset to llama.cpp, as it was.")
     out.validate()
     bind = out.values.get("bind")
     if bind and not ipaddress.ip_address(bind).is_loopback:
@@ -91,7 +90,7 @@ def _model(invocation: Invocation) -> None:
     from_repo = sources.give(invocation, "model", "repo")
     if "model" not in out.values:
         fix = f"Add -m FILE or -hf REPO. {OR_RUNNING}"
-        raise Given("", out.place(())).refuse("no model is named", fix)
+        raise out.whole.refuse("no model is named", fix)
     model = Given(out.values["model"], out.place(("model",)))
     auto = settings.pop("mmproj_auto", None)
     no_projector = auto and not auto.truth

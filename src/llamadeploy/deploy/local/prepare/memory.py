@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from llamadeploy.deploy import model_choice
+from llamadeploy.deploy.candidates import request_for
 from llamadeploy.deploy.device import select_gpus
 from llamadeploy.deploy.local.deployment import LocalDeployment
 from llamadeploy.deploy.local.prepare import gpu_errors
@@ -19,12 +20,11 @@ from llamadeploy.plan.memory import wording
 from llamadeploy.plan.memory.arguments import Arguments
 from llamadeploy.plan.memory.capacity import Capacity, Card, fit_together, headroom
 from llamadeploy.plan.plan import Device, Footprint, Plan
-from llamadeploy.profile.audit import adapter_headers
 from llamadeploy.profile.loader import Loaded
 from llamadeploy.profile.schema import Profile
 from llamadeploy.report import Reporter, human_size
 from llamadeploy.support.files import short_hash
-from llamadeploy.weights.store import Located, headers
+from llamadeploy.weights.store import Located
 
 _OR_FORCE = "To try it as it is, pass --force."
 
@@ -55,8 +55,7 @@ def fit(
     share: float = 1,
 ) -> Choice:
     """Choose what is unset, say so, and refuse what can't fit. It fetches nothing but headers."""
-    serving = deployment.read().serving
-    running = serving.plan if serving and deployment.is_running(serving.plan) else None
+    running = deployment.running_plan()
     choice = choose_here(loaded, located, device, host, deployment, share=share)
     found = choice.assessment
     if not found:
@@ -97,14 +96,9 @@ def choose_here(
         kept = recall(request, earlier)
         short = kept.assessment.short if kept.assessment else ()
         outgrown = any((p.on_gpu or host.allowance) and p.verdict != "tight" for p in short)
-        if not outgrown or (deployment.is_running(serving.plan) and not host.allowance):
+        if not outgrown or (deployment.running_plan() and not host.allowance):
             return kept
     return choose(request)
-
-
-def request_for(loaded: Loaded, located: Sequence[Located], room: Capacity) -> Request:
-    adapters = tuple(adapter_headers(loaded.profile))
-    return Request(loaded.profile, room, headers(located), adapters, loaded.wishes)
 
 
 @contextmanager
@@ -170,10 +164,9 @@ def gpus_of(device: Device, host: Host) -> tuple[Gpu, ...]:
 
 def held_by(deployment: LocalDeployment, host: Host) -> tuple[dict[int, int], int]:
     """MiB on each GPU, and in RAM beyond the mapped files, which count as available already."""
-    serving = deployment.read().serving
-    if not (serving and deployment.is_running(serving.plan)):
+    if not (plan := deployment.running_plan()):
         return {}, 0
-    plan, usage = serving.plan, deployment.usage(serving.plan)
+    usage = deployment.usage(plan)
     stored = plan.footprint or Footprint(gpu_mib=0, ram_mib=0)
     in_ram = usage.pinned_ram_mib if usage else stored.ram_mib
     gpus = gpus_of(plan.device, host)

@@ -205,7 +205,7 @@ def check(
     checked = CheckedProfile(name, choice, located, site, flags, template)
     sketch = checked.sketch()
     deployment.provide_for(sketch)
-    old = serving.plan if serving and deployment.is_running(serving.plan) else None
+    old = deployment.running_plan()
     if not old or _invocation(sketch) not in map(_invocation, old.parts):
         preflight.check_flags(runtime, sketch, old_server_running=bool(old))
     return checked

@@ -24,14 +24,15 @@ class RouterMemory:
     deployment: LocalDeployment
 
     def models_max(self, parts: Sequence[Plan], wanted: int | None, reporter: Reporter) -> int:
-        most, serving = self._most_at_once(parts), self._serving()
+        most, old = self._most_at_once(parts), self.deployment.running_plan()
+        same = old and old.models and _models_of(old.parts) == _models_of(parts)
         if wanted:
             count, why = min(wanted, len(parts)), "as asked"
             if most and count > most:
                 reporter.warn(f"Only {most} of these models are sure to fit in memory together.")
-        elif serving and _models_of(serving.parts) == _models_of(parts) and not self.host.allowance:
+        elif old and same and not self.host.allowance:
             # Free memory varies from minute to minute, and that is no reason for a restart.
-            count, why = serving.models_max, "as before"
+            count, why = old.models_max, "as before"
         elif most:
             count, why = most, "the most that always fit together"
         else:
@@ -51,11 +52,6 @@ class RouterMemory:
             ram = room.free_ram_mib - margin * room.shared
             room = replace(room, cards=cards, free_ram_mib=ram)
         return max(1, most_at_once(footprints, room))
-
-    def _serving(self) -> Plan | None:
-        serving = self.deployment.read().serving
-        router = serving.plan if serving and serving.plan.models else None
-        return router if router and self.deployment.is_running(router) else None
 
 
 def warn_if_unqueued(plan: Plan, dialect: Dialect, reporter: Reporter) -> None:

@@ -2,13 +2,12 @@
 
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 
-from llamadeploy.deploy.device import select_gpus
 from llamadeploy.deploy.local.deployment import LocalDeployment
-from llamadeploy.errors import Failure
-from llamadeploy.host.facts import Gpu, Host
+from llamadeploy.deploy.local.prepare.memory import gpus_of
+from llamadeploy.host.facts import Host
 from llamadeploy.host.fatbin import machine_code_of
 from llamadeploy.ops.bench.slow import in_machine, in_requests, in_start
 from llamadeploy.ops.bench.slow.finding import Finding
@@ -61,7 +60,7 @@ class Look:
 
     def in_machine(self, moments: Sequence[Moment]) -> list[Finding]:
         return [
-            *in_machine.throttling(moments, self._gpus()),
+            *in_machine.throttling(moments, gpus_of(self.plan.device, self.host)),
             *(in_machine.low_power_mode() if self.host.jetson else ()),
             *in_machine.swapping(moments),
         ]
@@ -76,7 +75,7 @@ class Look:
             yield from in_requests.rejected_draft(requests)
 
     def _ptx(self, log: Sequence[str]) -> Iterator[Finding]:
-        if gpus := self._gpus():
+        if gpus := gpus_of(self.plan.device, self.host):
             read = (code for code in map(machine_code_of, self._pids()) if code is not None)
             # The log's list counts PTX too, so it shows only some of the builds that need it.
             archs = next(read, server_log.cuda_archs("\n".join(log[:_START_LINES])))
@@ -84,9 +83,3 @@ class Look:
 
     def _pids(self) -> list[int]:
         return self.deployment.runtime_of(self.plan).pids()
-
-    def _gpus(self) -> Sequence[Gpu]:
-        device = self.plan.device
-        with suppress(Failure):  # its card may be gone, which is another check's news
-            return select_gpus(self.host, ",".join(device.ids) or "all") if device.is_gpu else ()
-        return ()
