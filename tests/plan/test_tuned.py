@@ -38,3 +38,10 @@ def test_trials_and_the_saved_profile_keep_what_the_planner_chose(tmp_path, spec
         assert flags(saved({})) == flags(first)
         hungry = saved({"ubatch": 8192, "batch": 8192}).profile
         assert hungry.model_dump(include=sizes) == first.profile.model_dump(include=sizes)
+
+
+@pytest.mark.usefixtures("among_the_shapes")
+def test_trials_keep_the_threads_that_a_variable_gives():
+    origin = Origin("llama3-8b.gguf", ["env.LLAMA_ARG_THREADS=3"])
+    first = chosen(" ".join([origin.spec, *origin.overrides]), machine())
+    assert origin.load(pinned(first, dialect.ANY)).profile.threads == 3

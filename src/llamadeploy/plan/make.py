@@ -9,7 +9,7 @@ from typing import Literal
 from llamadeploy.plan import cors
 from llamadeploy.plan.dialect import Dialect
 from llamadeploy.plan.flags import write_flags
-from llamadeploy.plan.memory.arguments import Arguments
+from llamadeploy.plan.memory.arguments import Arguments, threads_by_variable
 from llamadeploy.plan.plan import Device, Endpoint, Expectations, Mount, Plan, Server
 from llamadeploy.profile.file_keys import NamedFile
 from llamadeploy.profile.schema import Profile
@@ -62,7 +62,7 @@ def make_plan(
             files=targets,
             alias=",".join(profile.aliases) or name,
             device=site.device,
-            cores=None if profile.auto and "LLAMA_ARG_THREADS" in env else site.cores,
+            cores=site.cores if threads_by_variable(profile) is None else None,
         ),
         env=env,
         files=tuple(mount for group in mounts.values() for mount in group),

@@ -13,6 +13,7 @@ from llamadeploy.errors import InvalidInput
 from llamadeploy.ops.tune.tunables import Values, as_overrides
 from llamadeploy.plan.auto.choose import Choice
 from llamadeploy.plan.dialect import Dialect
+from llamadeploy.plan.memory.arguments import threads_by_variable
 from llamadeploy.plan.plan import Plan
 from llamadeploy.profile import catalog, loader
 from llamadeploy.profile.loader import Loaded
@@ -47,7 +48,9 @@ def pinned(choice: Choice, dialect: Dialect) -> Values:
         return {}
     wanted, spelt = choice.profile, choice.profile_for(dialect)
     known = (key for key in choice.values if getattr(spelt, key) == getattr(wanted, key))
-    return {"auto": False, **{key: choice.values[key] for key in known}}
+    pins = {"auto": False, **{key: choice.values[key] for key in known}}
+    threads = threads_by_variable(wanted) or ""
+    return pins | {"threads": int(threads)} if threads.isdecimal() and int(threads) else pins
 
 
 def running_origin(settings: Settings, overrides: Sequence[str]) -> tuple[Origin, Plan]:

@@ -188,6 +188,12 @@ def set_by_arguments(profile: Profile) -> set[str]:
     return fields | {key for key, spellings in _KEYS.items() if spellings & flags}
 
 
+def threads_by_variable(profile: Profile) -> str | None:
+    """Its variable's number, where that counts. Under `auto: false`, our own flag beats it."""
+    left_open = profile.auto and profile.threads == "auto"
+    return profile.env.get("LLAMA_ARG_THREADS") if left_open else None
+
+
 def read_arguments(profile: Profile) -> Arguments:
     """Read a profile's variables, then its keys, then its `extra_args`: the last word wins."""
     values: dict[str, Any] = {"overrides": ()}
