@@ -151,7 +151,7 @@ def test_there_and_not_back_until_a_rollback(cli, stage, monkeypatch):
     old, new = str(llama.b9222()), str(llama.november())
     monkeypatch.setattr(readings, "time_requests", twice_as_fast_in_november)
     stage.up()
-    first = plans(cli)[0]
+    first, inputs = plans(cli)[0], LocalDeployment("default").read().current.inputs
     stage.old.unlink()  # what runs is moved, and not what a profile says by now
 
     result, status = move_to(new)
@@ -160,6 +160,7 @@ def test_there_and_not_back_until_a_rollback(cli, stage, monkeypatch):
     assert rows["generation_tok_s"].ratio == 2 and rows["context"].new == 256
     assert min(rows["cache_reuse_percent"].old, rows["cache_reuse_percent"].new) > 50
     assert 10 < rows["ram_mib"].new < 500
+    assert inputs and LocalDeployment("default").read().current.inputs == inputs
     moved = plans(cli)
     assert moved[1:] == [first, None] and "--load-mode" in moved[0][0]["flags"]
 

@@ -148,7 +148,7 @@ def _move(
         if result.having("unclear"):
             reporter.warn("The noise could hide a loss of over 5%. A quiet machine tells more.")
         reporter.step("Keeping the new build")
-        transaction.replace(backend, change, backend.deployment.require_running().inputs)
+        transaction.replace(backend, change, serving.inputs)
 
 
 def _require_as_able(old: Proof, new: Proof, reporter: Reporter) -> None:
