@@ -87,7 +87,16 @@ PROVISION_MAY_MEND = NO_ENGINE | {
 }
 
 # Found by a dry run of `apply`, these mean that the file must be mended before anything is touched.
-IN_THE_FILE = frozenset({"model-missing", "port-in-use", "quant-ambiguous"})
+IN_THE_FILE = frozenset(
+    {
+        "bind-address",
+        HUB_NOT_FOUND,
+        "model-missing",
+        "port-in-use",
+        "quant-ambiguous",
+        "server-missing",
+    }
+)
 
 # Starting the same server again would meet these again.
 NEW_PODS_WOULD_NOT_MEND = NO_CLUSTER | {"unschedulable", "image-not-found"}

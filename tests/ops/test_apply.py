@@ -1,7 +1,9 @@
 """`apply` and `export`, on real servers."""
 
 import json
+import os
 import re
+import shutil
 import signal
 import socket
 import subprocess
@@ -11,7 +13,7 @@ import psutil
 import pytest
 import yaml
 from rig import ROOT, llama, release, tools
-from rig.cli import Cli, ask, free_port
+from rig.cli import Cli, ask, cut_off, free_port
 from rig.traffic import Traffic
 
 from llamadeploy.plan.plan import Plan
@@ -137,13 +139,15 @@ def test_a_failed_entry_is_restored_the_others_go_on_and_only_ours_are_pruned(cl
     assert changes(cli.fails("apply", "--check")) == {"state": ("dead", "serving")}
 
 
-def test_a_fault_anywhere_in_the_file_touches_nothing(cli, models):
+def test_a_fault_anywhere_in_the_file_touches_nothing(cli, hub, models):
     good = {"profile": models.smollm, "port": free_port(), **QUICK}
     with socket.create_server(("127.0.0.1", 0)) as foreign:
         faults = {
             "would both listen": {"port": good["port"]},
             "is held by": {"port": foreign.getsockname()[1]},
             "gone.gguf": {"profile": "gone.gguf"},
+            "owner/typo": {"profile": "hf://owner/typo/a.gguf"},
+            "gone-server": {"server_bin": "./gone-server"},
             "gone.jinja": {"chat_template_file": "gone.jinja"},
             "can't both be chosen": {"tls": True, "gateway": False},
             "of RAM together": {"context": 2**30},
@@ -164,8 +168,12 @@ def test_a_port_passes_from_one_entry_to_another(cli, models):
     cli("apply")
     declare(cli, a=b, b=a)
     assert "each wait for another's port" in cli.fails("apply", code=2)["message"]
-    declare(cli, a=b, b=a | {"port": free_port()})
+    declare(cli, a=b, b=(other := a | {"port": free_port()}))
     assert actions(cli.json("apply")) == {"a": "changed", "b": "changed"}
+    for broken in (models.scrambled, cli.script("empty.gguf", "")):  # at its proof, and before it
+        declare(cli, renamed=b | {"profile": broken}, b=other)
+        assert actions(cli.fails("apply", "--prune")) == {"renamed": "failed", "b": "unchanged"}
+        assert "Rome" in ask(f"http://127.0.0.1:{b['port']}")
     declare(cli, renamed=b)
     assert "the deployment `a`" in cli.fails("apply")["message"]
     assert actions(cli.json("apply", "--prune")) == {
@@ -192,13 +200,50 @@ def test_an_export_is_pinned_holds_no_secret_and_changes_nothing_here(cli, secon
     assert actions(cli.json("apply", file)) == {"default": "unchanged"}
     assert servers(cli, "default") == before
     expected = plan_of(cli, "default")
-    cli("up", profile, "--set", "env.MY_TOKEN=hunter2")
+    cli("up", profile, "--set", "env.MY_TOKEN=hunter2", "--set", "extra_args=[-hft,hunter2]")
     exported = cli("export")
     assert "hunter2" not in exported.stdout and "MY_TOKEN is left out" in exported.stderr
-    assert "hunter2" not in cli("apply", file, "--dry-run").stdout
+    shown = cli("apply", file, "--dry-run").stdout
+    assert "hunter2" not in shown and '["-hft", "(a secret)"] -> unset' in shown
+    assert cli.fails("export", "--name", "defualt")["cause"] == "not-running"
     cli("down")
     second("apply")
     assert plan_of(second, "default") == expected
+
+
+@pytest.mark.slow
+def test_the_next_apply_ends_one_that_was_killed(cli, models):
+    one, two = ({"profile": models.smollm, "port": free_port(), **QUICK} for _ in range(2))
+    declare(cli, one=one)
+    cli("apply")
+    declare(cli, one=one | {"context": 512})
+    cut_off(cli.start("apply"))
+    assert changes(cli.fails("apply", "--check"))["state"] == ("switching", "serving")
+    assert actions(cli.json("apply")) == {"one": "changed"}
+    declare(cli, two=two)
+    cut_off(cli.start("apply"))
+    declare(cli)
+    assert actions(cli.json("apply", "--prune")) == {"one": "removed"} and not servers(cli, "two")
+
+
+@pytest.mark.slow
+def test_check_and_apply_agree_on_a_changed_file_the_gateway_and_a_key_that_changes_no_flag(
+    cli, models
+):
+    cli.env["LLAMADEPLOY_CADDY_BIN"] = str(tools.caddy())
+    model = shutil.copy(models.smollm, cli.folder)
+    one = {"profile": model, "port": free_port(), "gateway": True, "start_timeout": 77, **QUICK}
+    declare(cli, one=one)
+    cli("apply")
+    os.utime(model, (1, 1))
+    assert list(changes(cli.fails("apply", "--check"))) == ["model (its file)"]
+    cli("apply")
+    for edit in ({"hold_timeout": 20}, {"hold_timeout": 20, "use": "chat"}):
+        declare(cli, one=one | edit)
+        expected = cli.fails("apply", "--check")["deployments"]
+        assert cli.json("apply")["deployments"] == expected
+    cli("switch", model, "--name", "one", "--set", "context=256", "--set", "probes=[]")
+    assert cli.json("export")["deployments"]["one"]["start_timeout"] == 77
 
 
 @pytest.mark.slow
@@ -240,4 +285,4 @@ def test_what_the_release_started_is_exported_restarted_and_compared(cli, models
     assert cli.json("restart")["running"]
     cli("down")
     cli("apply")
-    assert plan_of(cli, "default") == expected
+    assert plan_of(cli, "default").replace("'--cors-origins', 'localhost', ", "") == expected

@@ -51,7 +51,7 @@ def planned(folder, monkeypatch):
             keys |= {} if keys.keys() & {"profile", "models"} else {"profile": f"{name}.gguf"}
         (file := folder / "llamadeploy.yaml").write_text(yaml.safe_dump({"deployments": entries}))
         found = here.Here(str(file), read(file).entries, here.Options(force=force), SILENT)
-        assert "failed" not in [each.action for each in found.check(quiet=True)]
+        assert "failed" not in [each.action for each in found.check()]
         for step in found.steps if run else ():
             record(step)
         return {step.name: step for step in found.steps}
@@ -108,6 +108,8 @@ def test_what_the_user_fixed_must_fit_together(planned):
     with pytest.raises(Failure) as caught:
         planned(machine(12_000), a=dict(fixed), b=dict(fixed))
     assert caught.value.cause == "vram-oom" and len(caught.value.evidence) == 2
+    with pytest.raises(Failure, match="`a` does not fit"):
+        planned(machine(6000), a=dict(fixed))
     assert planned(machine(12_000), force=True, a=dict(fixed), b=dict(fixed))
 
 

@@ -93,6 +93,7 @@ def test_an_entry_takes_settings_overrides_and_paths_from_the_files_folder(writt
         ("port: 1|profile: [qwen]", 4, "not a profile"),
         ("port: 1", 2, "names no model"),
         ("", 2, "has no keys"),
+        ("models: [qwen]|model: a.gguf", 4, "would replace every one"),
         ("models: []", 3, "`models`"),
         ("models: qwen", 3, "should be a list"),
         ("models:|- qwen|- {model: a.gguf, contxt: 1}", 5, "Did you mean `context`"),

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from llamadeploy.cli import options, output, provision
-from llamadeploy.errors import Failure, InvalidInput
+from llamadeploy.errors import Failure, Interrupted, InvalidInput
 
 if TYPE_CHECKING:
     from llamadeploy.ops.apply.outcome import Outcome
@@ -50,22 +50,26 @@ def apply(
     only_looks, prune = dry_run or check, prune or check  # what is left over is drift too
     application = Application(
         _find(file),
-        Options(prune, force, yes),
+        Options(prune, force, yes, only_looks),
         output.reporter,
         default_hosts=context.meta.get("hosts", ()),
         connect=connect,
         console=lambda: Direct(as_json=True, may_ask=not only_looks),
     )
-    outcomes = application.check(quiet=not only_looks)
+    outcomes = application.check()
     here = (each.failure for each in outcomes if each.action == "failed" and not each.host)
     if not only_looks and any(provision.offer(failure, yes=yes) for failure in here):
-        outcomes = application.check(quiet=True)
+        outcomes = application.check()
     unlisted = [] if prune else [each for each in outcomes if each.action == "removed"]
     expected, outcomes = [each for each in outcomes if each not in unlisted], []
-    for outcome in expected if only_looks else application.apply():
-        if outcome.action == "failed" and not outcome.host:  # a host has said so itself
-            output.failure(outcome.failure, as_json=False)
-        outcomes.append(outcome)
+    try:
+        for outcome in expected if only_looks else application.apply():
+            if outcome.action == "failed" and not outcome.host:  # a host has said so itself
+                output.failure(outcome.failure, as_json=False)
+            outcomes.append(outcome)
+    except Interrupted as interrupted:
+        interrupted.details["deployments"] = [each.model_dump(mode="json") for each in outcomes]
+        raise
     for name in (each.name for each in unlisted if not each.host):
         output.reporter.warn(f"The file no longer puts `{name}` on this machine. --prune stops it.")
     order = [each.label for each in expected]
@@ -92,9 +96,10 @@ def export(
 ) -> None:
     """Print the file that `apply` would make the running deployments from."""
     from llamadeploy.ops.apply import export as exporting
+    from llamadeploy.settings import load_settings
     from llamadeploy.support import yamlfile
 
-    values = exporting.export(output.reporter, name)
+    values = exporting.export(output.reporter, name and load_settings(name=name).name)
     if not values["deployments"]:
         output.reporter.warn("Nothing is running, so the file is empty.")
     if as_json:

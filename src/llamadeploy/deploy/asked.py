@@ -28,13 +28,18 @@ def record(
     models: Sequence[Loaded], settings: Settings, serving: Release | None, **options: int | None
 ) -> Inputs:
     """`options` are a router's."""
-    typed = set() if settings.declared else settings.explicit & SHAPING - {"registry"}
-    given = SHAPING | (settings.explicit - {"name", "profile_dirs"} if settings.declared else set())
-    earlier = serving.inputs.file if serving and serving.inputs else None
+    if settings.declared:
+        file: str | None = settings.declared.file
+        keys = SHAPING | settings.explicit - {"name", "profile_dirs"}
+        kept = {}
+    else:  # the release keeps what was typed, and what a file once gave stays until `down`
+        earlier = serving.inputs if serving and serving.inputs else Inputs(models=())
+        file, keys = earlier.file, SHAPING - settings.explicit | {"registry"}
+        kept = {key: value for key, value in earlier.settings.items() if key not in SHAPING}
     return Inputs(
         models=tuple(map(_record_model, models)),
-        settings=settings.model_dump(mode="json", include=given - typed, exclude_none=True),
-        file=settings.declared.file if settings.declared else earlier,
+        settings=kept | settings.model_dump(mode="json", include=keys, exclude_none=True),
+        file=file,
         **options,
     )
 

@@ -20,12 +20,13 @@ from llamadeploy.deploy.state.inputs import Inputs
 from llamadeploy.deploy.state.records import Release
 from llamadeploy.plan.plan import Plan
 from llamadeploy.profile import file_keys
-from llamadeploy.profile.imports.spellings import is_secret
+from llamadeploy.profile.secrets import is_secret, without_secrets
 from llamadeploy.report import Reporter
 from llamadeploy.settings import Settings
 from llamadeploy.support.userfile import flattened
 
 Pairs = dict[str, tuple[Any, Any]]  # by key, its old value and its new one
+_HIDDEN = "(a secret)"
 _ITS_FILE = " (its file)"
 _FOR_PEOPLE = ("description", "deprecated")
 _WEIGHTS_KEY = {"model": "model", "mmproj": "mmproj", "draft": "draft.model"}
@@ -91,6 +92,9 @@ def _found_anew(before: Plan, after: Plan) -> Pairs:
         gateway, server = plan.endpoint.gateway, plan.server
         return {
             "weights": sorted(w.exact_source for w in plan.weights if w.commit),
+            "hold_timeout": gateway and gateway.hold_seconds,
+            "caddy_bin": gateway and gateway.caddy,
+            "tls_names": gateway and list(gateway.tls_names),
             "server": server.location,
             "server" + _ITS_FILE: server.id,
             "tls_cert" + _ITS_FILE: gateway and gateway.certificate and gateway.certificate[0].stem,
@@ -167,8 +171,11 @@ def _parts(plan: Plan) -> list[tuple[str, Plan]]:
 
 
 def _shown(key: str, value: Any) -> Any:
+    if key.endswith("extra_args") and value:
+        left, secrets = without_secrets({"extra_args": value})
+        return [*left["extra_args"], *(word for flag in secrets for word in (flag, _HIDDEN))]
     named = key.rpartition("env.")[2] if "env." in key else ""
-    return "(a secret)" if value and is_secret(named, str(value)) else value
+    return _HIDDEN if value and is_secret(named, str(value)) else value
 
 
 def _dotted_values(values: Mapping[str, Any]) -> Values:

@@ -62,10 +62,11 @@ def restart(settings: Settings | None = None, reporter: Reporter = SILENT) -> St
     backend = backend_for(settings, reporter)
     change_again(backend)  # first, so that a mistyped name leaves no folder behind
     with transaction.locked(backend):
-        transaction.replace(
-            backend, change_again(backend), backend.deployment.read().current.inputs
-        )
-        backend.start_at_boot(backend.settings.start_at_boot)
+        current = backend.deployment.read().current
+        weights = {str(weight.path) for weight in current.plan.weights}
+        inputs = current.inputs and current.inputs.restamped(weights)
+        transaction.replace(backend, change_again(backend), inputs)
+        transaction.start_at_boot(backend, inputs)
         return backend.status()
 
 
@@ -79,7 +80,7 @@ def rollback(settings: Settings | None = None, reporter: Reporter = SILENT) -> S
         if inputs and state.current.inputs:
             inputs = inputs.model_copy(update={"file": state.current.inputs.file})
         transaction.replace(backend, change, inputs)
-        backend.start_at_boot(backend.settings.start_at_boot)
+        transaction.start_at_boot(backend, inputs)
         return backend.status()
 
 

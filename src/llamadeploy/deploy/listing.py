@@ -1,6 +1,5 @@
 """Every deployment of this user, on any backend."""
 
-from collections.abc import Iterator
 from concurrent.futures import Future, wait
 from functools import partial
 
@@ -9,8 +8,7 @@ from llamadeploy.deploy.choose_backend import backend_for, is_recorded
 from llamadeploy.deploy.local.deployment import server_folders
 from llamadeploy.deploy.results import Status, status_fields
 from llamadeploy.deploy.state.folder import folder_names
-from llamadeploy.deploy.state.records import Release
-from llamadeploy.errors import Failure, as_failure
+from llamadeploy.errors import as_failure
 from llamadeploy.host.docker_engine import Engine
 from llamadeploy.report import SILENT, Prefixed, Reporter
 from llamadeploy.settings import Settings, load_settings
@@ -25,17 +23,6 @@ def names() -> list[str]:
     return [name for name in folder_names() if is_recorded(name)]
 
 
-def serving(reporter: Reporter) -> Iterator[tuple[Settings, Release]]:
-    """Those that should be running, by their records, each with settings that find it."""
-    settings = load_settings()
-    for own in (_settings_for(name, settings) for name in names()):
-        try:
-            if release := backend_for(own).deployment.read().serving:
-                yield own, release
-        except (Failure, OSError) as error:
-            reporter.warn(f"`{own.name}` is left out. {as_failure(error).in_words}")
-
-
 def with_a_server() -> set[str]:
     """The deployments that have a server on this machine, even if their record is gone."""
     owners = server_folders(Engine())
@@ -48,15 +35,16 @@ def ls(settings: Settings | None = None, reporter: Reporter = SILENT) -> list[St
     settings = settings or load_settings()
     asked = []
     for name in sorted({*names(), *with_a_server()}):
-        own = _settings_for(name, settings)
+        own = settings_for(name, settings)
         look = partial(lifecycle.status, own, Prefixed(name, reporter), repeated=True)
         asked.append((own, in_background(look)))
     wait([answer for _, answer in asked], _PATIENCE_SECONDS)
     return [_status(own, answer) for own, answer in asked]
 
 
-def _settings_for(name: str, settings: Settings) -> Settings:
-    """Each is where its record says, whichever runtime or cluster the settings name."""
+def settings_for(name: str, settings: Settings | None = None) -> Settings:
+    """Settings that find a deployment where its record says, whichever runtime they named."""
+    settings = settings or load_settings()
     return settings.model_copy(update={"name": name, "runtime": None, "explicit": frozenset()})
 
 

@@ -32,7 +32,13 @@ def serve(backend: Backend[Any, ChangeT], change: ChangeT, inputs: Inputs | None
         backend.deployment.update(current=release.model_copy(update={"inputs": inputs}))
     else:
         replace(backend, change, inputs)
-    backend.start_at_boot(backend.settings.start_at_boot)
+    start_at_boot(backend, inputs)
+
+
+def start_at_boot(backend: AnyBackend, inputs: Inputs | None) -> None:
+    """As its entry in a file said, or else as the settings do."""
+    said = inputs.settings if inputs else {}
+    backend.start_at_boot(said.get("start_at_boot", backend.settings.start_at_boot))
 
 
 def replace(

@@ -144,6 +144,7 @@ class Footprint(Frozen):
     tensor_split: tuple[int, ...] = ()  # the layers that it gave to each of several GPUs
     chosen: dict[str, JsonValue] = {}  # by profile key
     movable_mib: int = 0  # the part of `gpu_mib` that is experts which could be in RAM instead
+    refused: bool = False  # it is sure not to fit, and starts only by force
     basis: str = ""  # a digest of all that those followed from, bar the free memory
     correction_mib: int = 0  # the part of `gpu_mib` that comes from earlier starts on this GPU
 

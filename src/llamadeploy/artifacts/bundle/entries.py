@@ -1,7 +1,6 @@
 """What a bundle can carry of an entry, and what must stay behind."""
 
 from collections.abc import Mapping
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ from llamadeploy.errors import InvalidInput
 from llamadeploy.image.targets import Target
 from llamadeploy.profile.deployments.entry import Entry
 from llamadeploy.profile.file_keys import NamedFile
-from llamadeploy.profile.imports.spellings import is_secret
+from llamadeploy.profile.secrets import is_secret, without_secrets
 from llamadeploy.report import Reporter
 from llamadeploy.settings import DEFAULT_PORT, LOOPBACK
 
@@ -73,10 +72,8 @@ def warn_of_secrets(entry: Entry, reporter: Reporter) -> None:
             "yourself; `bundle load` says where they go."
         )
     for model in entry.models:
-        flags = [pair for pair in pairwise(model.profile.extra_args) if pair[0].startswith("-")]
-        for name, value in (*model.profile.env.items(), *flags):
-            if is_secret(name, value):
-                reporter.warn(f"{name} of {model.name} may be a secret, and goes into the bundle.")
+        for name in without_secrets(model.profile.as_values())[1]:
+            reporter.warn(f"{name} of {model.name} may be a secret, and goes into the bundle.")
 
 
 def warn_of_secret_files(held: Mapping[NamedFile, Mapping[str, Path]], reporter: Reporter) -> None:

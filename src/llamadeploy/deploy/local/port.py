@@ -21,7 +21,10 @@ def require_port(
         **{d.name: d for d in LocalDeployment.all()},
     }.values():
         try:
-            serving = other.read().serving
+            serving, pending = (state := other.read()).serving, state.pending
+            # A dry run leaves a switch that was cut off as it is. A real one ends it first.
+            if pending and pending.endpoint.port == endpoint.port:
+                ours |= other.name in (deployment.name, *leaving)
             holds = serving and serving.plan.endpoint.port == endpoint.port
             if not (serving and holds and other.holds_port(serving.plan)):
                 continue

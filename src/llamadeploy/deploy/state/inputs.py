@@ -1,5 +1,6 @@
 """What a release was made from. `export` prints it, and a dry run shows how it would change."""
 
+from collections.abc import Collection
 from contextlib import suppress
 from datetime import datetime, timezone
 from pathlib import Path
@@ -31,6 +32,14 @@ class Inputs(BaseModel, frozen=True):
     models_max: int | None = None
     sleep_idle: int | None = None
     file: str | None = None  # the file of deployments that made it
+
+    def restamped(self, paths: Collection[str]) -> "Inputs":
+        """For a server that has opened those files anew."""
+        models = []
+        for model in self.models:
+            now = {path: stamp(Path(path)) for path in model.named_files if path in paths}
+            models.append(model.model_copy(update={"named_files": model.named_files | now}))
+        return self.model_copy(update={"models": tuple(models)})
 
     def changed_profiles(self) -> list[str]:
         """The profiles' files that have been edited or removed since."""

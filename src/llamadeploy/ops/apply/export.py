@@ -1,18 +1,18 @@
 """The file of deployments for what runs, with its models and its llama.cpp pinned."""
 
 import shlex
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from llamadeploy.deploy import asked, listing
+from llamadeploy.deploy.choose_backend import backend_for
 from llamadeploy.deploy.state.inputs import ModelInputs
 from llamadeploy.deploy.state.records import Release
 from llamadeploy.plan.plan import Plan
 from llamadeploy.profile import file_keys
 from llamadeploy.profile.deployments import write
 from llamadeploy.profile.imports import command
-from llamadeploy.profile.imports.spellings import is_secret
+from llamadeploy.profile.secrets import without_secrets
 from llamadeploy.report import Prefixed, Reporter
 from llamadeploy.settings import LOOPBACK
 from llamadeploy.support import paths
@@ -26,12 +26,15 @@ _PROFILES_SETTINGS = ("port", "bind", "image", "llama_ref")
 
 
 def export(reporter: Reporter, name: str | None = None) -> Values:
-    """Every running deployment, or the one of that name."""
-    entries = {
-        settings.name: _entry(release, Prefixed(settings.name, reporter))
-        for settings, release in listing.serving(reporter)
-        if name in (None, settings.name)
-    }
+    """Every running deployment, or the one of that name.
+
+    One that can't be read is an error, since `apply --prune` would stop what a file lacks.
+    """
+    entries = {}
+    for each in [name] if name else listing.names():
+        deployment = backend_for(listing.settings_for(each)).deployment
+        if release := deployment.require_running() if name else deployment.read().serving:
+            entries[each] = _entry(release, Prefixed(each, reporter))
     return {"deployments": entries}
 
 
@@ -39,7 +42,7 @@ def _entry(release: Release, reporter: Reporter) -> Values:
     plan, inputs = release.plan, release.inputs
     if not inputs:
         reporter.warn("An earlier llamadeploy made it, so its keys are read from its flags.")
-    recorded = inputs.models if inputs else [_from_flags(part, reporter) for part in plan.parts]
+    recorded = inputs.models if inputs else list(map(_from_flags, plan.parts))
     settings = asked.settings_of(release) | {"port": plan.endpoint.port}
     if settings.get("runtime") not in paths.other_backends() and plan.endpoint.bind != LOOPBACK:
         settings["bind"] = plan.endpoint.bind
@@ -50,7 +53,9 @@ def _entry(release: Release, reporter: Reporter) -> Values:
     models = []
     for model, part in zip(recorded, plan.parts, strict=True):
         sizes = asked.size_pins(part) if inputs else {}
-        values = _without_secrets(_pinned(model.values | sizes, part), reporter)
+        values, secrets = without_secrets(_pinned(model.values | sizes, part))
+        for name in secrets:
+            reporter.warn(f"{name} is left out, as it may be a secret.")
         # A cache is cut to the RAM that is spare at the moment, if it may be.
         wishes = {*model.wishes, *sizes} - (sizes.keys() & _CACHES)
         if local := [file.text for file in file_keys.files(values) if file.is_local]:
@@ -74,28 +79,7 @@ def _pinned(values: Values, part: Plan) -> Values:
     return values
 
 
-def _without_secrets(values: Values, reporter: Reporter) -> Values:
-    def is_kept(name: str, value: str) -> bool:
-        if secret := is_secret(name, value):
-            reporter.warn(f"{name} is left out, as it may be a secret.")
-        return not secret
-
-    def arguments(words: list[str]) -> Iterator[str]:
-        groups: list[list[str]] = []
-        for word in words:
-            if word.startswith("-") or not groups:
-                groups.append([])
-            groups[-1].append(word)
-        for group in groups:
-            if not group[1:] or is_kept(group[0], " ".join(group[1:])):
-                yield from group
-
-    env = {name: value for name, value in values.get("env", {}).items() if is_kept(name, value)}
-    kept = {"env": env, "extra_args": list(arguments(values.get("extra_args", [])))}
-    return values | {key: value for key, value in kept.items() if key in values}
-
-
-def _from_flags(part: Plan, reporter: Reporter) -> ModelInputs:
+def _from_flags(part: Plan) -> ModelInputs:
     outside = {Path(mount.target): mount.source for mount in part.files}
 
     def on_this_machine(word: str) -> str:

@@ -37,11 +37,11 @@ class OnHost:
         self._remote, self._console, self._host = remote, console, remote.host
         self._unreached: Failure | None = None
 
-    def check(self, *, quiet: bool) -> list[Outcome]:
+    def check(self) -> list[Outcome]:
         """As `Here.check`. A host that can't be reached fails its own entries, and no others."""
         self._remote.reporter.step(f"Checking {self._host}")
         uploads = Uploads(self._remote.reporter, for_a_look=True)
-        console = Console() if quiet else self._console()
+        console = self._console() if self._options.dry_run else Console()
         flags = ["--dry-run", *["--prune"] * self._options.prune]
         ended = self._run(flags, uploads, console, changes=False)
         self._unreached = ended.failure

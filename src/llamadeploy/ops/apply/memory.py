@@ -32,7 +32,9 @@ class Sharing:
         """The steps, with allowances that fit together. `leaving` are deployments to be stopped."""
         sharing = [step for step in steps if step.is_local and step.plan.footprint]
         moving = [step for step in sharing if step.action != "unchanged"]
-        if not (moving and sharing[1:]):  # `up` judges one on its own
+        parts = [part for step in moving for part in step.plan.parts]
+        hopeless = any(part.footprint and part.footprint.refused for part in parts)
+        if not (hopeless or (moving and sharing[1:])):  # one on its own is planned as by `up`
             return list(steps)
         room = self._room([*(step.name for step in sharing), *leaving])
         least = {step.name: self._least(step, room) for step in moving}
@@ -109,8 +111,8 @@ class Sharing:
             largest = max(steps, key=lambda step: needs[step.name][pool])
             raise Failure(
                 "host-oom" if pool == RAM else "vram-oom",
-                f"{largest.entry.place}: `{largest.name}` and the other entries need {mib:,} MiB "
-                f"of {where} together, and there is {room[pool]:,}.",
+                f"{largest.entry.place}: `{largest.name}` does not fit. The entries need {mib:,} "
+                f"MiB of {where} together, and there is {room[pool]:,}.",
                 "Give one a smaller model or `context`, or make them one router, whose models take "
                 "turns. To try it as it is, pass --force.",
                 [f"{name}: {sizes[pool]:,} MiB" for name, sizes in needs.items() if sizes[pool]],

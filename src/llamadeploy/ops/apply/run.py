@@ -53,12 +53,12 @@ class Application:
         self._prune, self._reporter = options.prune, reporter
         self._removed: list[Outcome] = []
 
-    def check(self, *, quiet: bool = False) -> list[Outcome]:
+    def check(self) -> list[Outcome]:
         """What would be done, with `removed` for all that could be pruned. It touches nothing.
 
         A fault in the file is raised. One that concerns a single entry is that entry's outcome.
         """
-        found = [outcome for each in self._machines.values() for outcome in each.check(quiet=quiet)]
+        found = [outcome for each in self._machines.values() for outcome in each.check()]
         self._removed = [each for each in found if each.action == "removed" and self._prune]
         return found
 

@@ -74,6 +74,5 @@ class Step:
             reporter.warn(warning)
         now = backend_for(entry.settings).deployment.require_running()
         kept = self.serving and self.serving.proof.at == now.proof.at  # that of its start
-        mended = any(change.key == "state" for change in self.changes)
-        action = "unchanged" if kept and not mended else "changed" if self.serving else "created"
+        action = "changed" if self.action == "unchanged" and not kept else self.action
         return self.expected().model_copy(update={"action": action, "url": found.url})

@@ -85,6 +85,7 @@ class Choice:
             ram_mib=self.assessment.estimate.ram_mib,
             cpu_expert_layers=self.assessment.cpu_expert_layers,
             chosen=self.values,
+            refused=self.assessment.verdict == "refused",
             movable_mib=self._movable_mib(self.assessment.cpu_expert_layers),
             basis=self.request.basis,
             correction_mib=sum(card.error_mib for card in self.request.capacity.cards),

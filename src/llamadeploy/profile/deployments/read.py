@@ -20,9 +20,9 @@ from llamadeploy.profile.deployments.keys import (
     Whole,
     listed,
 )
-from llamadeploy.profile.imports.spellings import is_secret
 from llamadeploy.profile.loader import Loaded
 from llamadeploy.profile.schema import Profile, Sampling
+from llamadeploy.profile.secrets import is_secret
 from llamadeploy.settings import Declared, settings_with
 from llamadeploy.support import paths, userfile, yamlfile
 from llamadeploy.support.userfile import Document, Key
@@ -99,6 +99,9 @@ def _entry(document: Document, name: str, written: object, path: Path) -> Entry:
     if own.models_max and not own.models:
         at = document.place((*key, "models_max"))
         raise _refuse(at, "`models_max` is only for a router", "List its models under `models`.")
+    if own.models and "model" in values:
+        at = document.place((*key, "model"))
+        raise _refuse(at, "`model` would replace every one of `models`", "Put it in that list.")
     if specs and "extends" in values:
         fix = "Put it inside a profile that is written in place."
         raise _refuse(document.place((*key, "extends")), "`extends` can't be an override", fix)

@@ -11,6 +11,7 @@ from llamadeploy.profile import file_keys
 from llamadeploy.profile.imports import spellings
 from llamadeploy.profile.imports.imported import OR_RUNNING, Given, Imported
 from llamadeploy.profile.imports.mounts import Mounts
+from llamadeploy.profile.secrets import is_secret
 from llamadeploy.profile.values import CacheType
 
 _ADD_UP = ("override_tensors", "draft.type", "alias")  # of any other, the last one counts
@@ -79,7 +80,7 @@ class Invocation:
             if short.startswith("NO_") and not (state or on):
                 self.out.warn(given, "Read as off, though recent builds take any value to mean on.")
             self.set(setting, given.but("on" if on == state else "off"))
-        elif spellings.is_secret(name, given.text):
+        elif is_secret(name, given.text):
             self.out.warn(given, "Left out, as it may be a secret.")
         elif name in ("CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES"):
             read_gpus(given, self.out)
@@ -132,7 +133,7 @@ class Invocation:
             raise flag.refuse("it takes one value", "Put a path that holds spaces in quotes.")
 
     def _pass_on(self, flag: Given, values: list[Given]) -> None:
-        if values and spellings.is_secret(flag.text, *(each.text for each in values)):
+        if values and is_secret(flag.text, *(each.text for each in values)):
             self.out.warn(flag, "Left out, as it may be a secret.")
             return
         if (

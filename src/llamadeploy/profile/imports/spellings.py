@@ -131,17 +131,6 @@ NEGATIVE_NUMBERS = {"-1": "auto", "-2": "all"}  # of layers, and of a switch tha
 SETS_THE_SERVER = r"(?:LLAMA_ARG_|GGML_|CUDA_VISIBLE_DEVICES)"
 # Flags with no key of their own, whose value is a path.
 NAMES_A_FILE = re.compile(r"--(lookup-cache-\w+|(.+-)?(file|path|dir))|-lcd")
-_SECRET = re.compile(
-    r"(^|[-_])((api)?keys?|token|secrets?|pass(word|wd)?|auth|credentials?|connect.code|servers.json)"
-    r"($|[-_])",
-    re.IGNORECASE,
-)
-# A login in a link, or a key in JSON such as that of --ui-config.
-_HOLDS_A_SECRET = re.compile(r'://[^/\s]*@|api_?key\\?"\s*:|\bBearer\s|\bhf_\w{20}', re.IGNORECASE)
-
-
-def is_secret(name: str, *values: str) -> bool:
-    return bool(_SECRET.search(name) or any(map(_HOLDS_A_SECRET.search, values)))
 
 
 def flag_of(key: str) -> str:

@@ -187,7 +187,8 @@ def _choose(
             return memory.fit(loaded, located, *here, force=True, share=share)
         except Failure as failure:
             no_model = picks_quant and failure.cause not in causes.HUB_NOT_ASKED
-            if refuse and (no_model or failure.cause in causes.NEEDS_A_PERSON):
+            mistyped = context.settings.declared and failure.cause in causes.IN_THE_FILE
+            if refuse and (mistyped or no_model or failure.cause in causes.NEEDS_A_PERSON):
                 raise
             why = failure.message
             if profile.auto and not places_experts:

@@ -14,6 +14,7 @@ from llamadeploy.support import paths
 
 # Where clients reach a deployment. A rollback leaves these as they are.
 ADDRESS = {"port", "bind", "auth", "network", "gateway", *TLS}
+_SET_THE_RUNTIME = {"runtime", "image", "server_bin"}
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,9 @@ def resolve(
     given = {key: value for key, value in everything.items() if key in settings.explicit}
     ambient = {key: value for key, value in everything.items() if key not in given}
     refuse_conflicts(given)
-    earlier = last.options.model_dump(exclude_none=True) if last and not settings.declared else {}
+    earlier = last.options.model_dump(exclude_none=True) if last else {}
+    # An entry of a file says all, so what it no longer says is withdrawn.
+    withdrawn, earlier = (earlier, {}) if settings.declared else ({}, earlier)
     held = _held_by(last) if last else {}
     from_profile = profile.model_dump(include={"port", "bind", "image", "llama_ref"})
     bind = layered(from_profile, ambient, earlier, held if switch else {}, given).get("bind")
@@ -46,7 +49,7 @@ def resolve(
         choices |= {key: value for key, value in layered(held, given).items() if key in held}
         if choices.get("network") == "bridge" and "network" not in layered(ambient, earlier, given):
             del choices["network"]  # it was only the default, which may no longer work here
-    elif "runtime" in held and not given.keys() & {"runtime", "image", "server_bin"}:
+    elif "runtime" in held and not _SET_THE_RUNTIME & {*given, *withdrawn}:
         choices.setdefault("runtime", held["runtime"])
     if given.keys() & {"image", "server_bin"} and "runtime" not in given:
         choices["runtime"] = "docker" if "image" in given else "native"
