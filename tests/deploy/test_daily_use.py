@@ -56,6 +56,8 @@ def test_a_routers_options_stay_until_down(cli, site, models):
     assert "already runs as planned" in cli(*router).stderr
     preview = cli.json(*router, "--set", "sleep_idle=null", "--dry-run")
     assert changes(preview) == {f"models.{name}.sleep_idle": (600, None) for name in "ab"}
+    turned = cli.json("router", *router[:0:-1], "--dry-run")
+    assert changes(turned) == {"models": (["a", "b"], ["b", "a"])}
     cli("down")
     assert "600" not in cli.json(*router, *site.options, "--dry-run")["preset"]
     assert "no longer have --models-max 1, --sleep-idle 600" in cli.said

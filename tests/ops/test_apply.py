@@ -12,7 +12,7 @@ import sys
 import psutil
 import pytest
 import yaml
-from rig import ROOT, llama, release, tools
+from rig import ROOT, images, llama, release, tools
 from rig.cli import Cli, ask, cut_off, free_port
 from rig.traffic import Traffic
 
@@ -286,3 +286,26 @@ def test_what_the_release_started_is_exported_restarted_and_compared(cli, models
     cli("down")
     cli("apply")
     assert plan_of(cli, "default").replace("'--cors-origins', 'localhost', ", "") == expected
+
+
+@pytest.mark.slow
+@pytest.mark.engine
+def test_containers_are_kept_changed_exported_and_pruned(cli, models):
+    del cli.env["LLAMADEPLOY_SERVER_BIN"]
+    common = {"image": images.server_image(), **QUICK}
+    one = {"profile": models.smollm, "port": free_port(), **common}
+    two = {
+        "models": [{"model": models.smollm, "alias": n} for n in "ab"],
+        "port": free_port(),
+        **common,
+    }
+    declare(cli, one=one, two=two)
+    cli("apply")
+    (cli.folder / "pinned.yaml").write_text(cli("export").stdout)
+    for file in ("pinned.yaml", "llamadeploy.yaml"):
+        cli("apply", file, "--check")
+    assert actions(cli.json("apply", "pinned.yaml")) == {"one": "unchanged", "two": "unchanged"}
+    assert actions(cli.json("apply")) == {"one": "unchanged", "two": "unchanged"}
+    declare(cli, one=one | {"context": 512})
+    assert actions(cli.json("apply", "--prune")) == {"one": "changed", "two": "removed"}
+    assert "Rome" in ask(f"http://127.0.0.1:{one['port']}")

@@ -74,15 +74,12 @@ def _chosen_anew(before: Plan, after: Plan, old: Values, new: Values, said: Pair
             continue  # for another model, all of them are new
         for name in was.chosen | part.chosen:
             key = prefix + name
-            pair = was.chosen.get(name, old.get(key)), part.chosen.get(name, new.get(key))
-            pairs |= {f"{key} (chosen)": pair} if pair[0] != pair[1] and key not in said else {}
-    if before.models and after.models and before.models_max != after.models_max:
-        pairs |= (
-            {}
-            if "models_max" in said
-            else {"models_max (chosen)": (before.models_max, after.models_max)}
-        )
-    return pairs
+            pairs[key] = was.chosen.get(name, old.get(key)), part.chosen.get(name, new.get(key))
+    if before.models and after.models:
+        pairs["models_max"] = before.models_max, after.models_max
+    return {
+        f"{k} (chosen)": pair for k, pair in pairs.items() if pair[0] != pair[1] and k not in said
+    }
 
 
 def _found_anew(before: Plan, after: Plan) -> Pairs:
@@ -137,7 +134,7 @@ def _lost_overrides(old: Inputs, new: Inputs) -> Iterator[str]:
 
 
 def _keys(inputs: Inputs, settings: Values, plan: Plan) -> Values:
-    own: Values = {}
+    own: Values = {"models": [model.name for model in plan.models] or None}  # the first is loaded
     for model, (prefix, _) in zip(inputs.models, _parts(plan), strict=True):
         keys = {key: value for key, value in model.values.items() if key not in _FOR_PEOPLE}
         keys = {"profile": model.name} | _dotted_values(keys)
@@ -150,11 +147,8 @@ def _keys(inputs: Inputs, settings: Values, plan: Plan) -> Values:
 def _facts(plan: Plan) -> Values:
     facts = {"profile": plan.profile, "server": plan.server.location, "device": str(plan.device)}
     facts |= {f"{prefix}flags": shlex.join(part.flags) for prefix, part in _parts(plan)}
-    return (
-        facts
-        | _address({"gateway": bool(plan.endpoint.gateway)}, plan)
-        | {"url": plan.endpoint.url}
-    )
+    facts["url"] = plan.endpoint.url
+    return facts | _address({"gateway": bool(plan.endpoint.gateway)}, plan)
 
 
 def _address(settings: Values, plan: Plan) -> Values:
