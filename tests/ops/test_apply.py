@@ -302,10 +302,9 @@ def test_containers_are_kept_changed_exported_and_pruned(cli, models):
     declare(cli, one=one, two=two)
     cli("apply")
     (cli.folder / "pinned.yaml").write_text(cli("export").stdout)
-    for file in ("pinned.yaml", "llamadeploy.yaml"):
+    for file in ("llamadeploy.yaml", "pinned.yaml"):
         cli("apply", file, "--check")
-    assert actions(cli.json("apply", "pinned.yaml")) == {"one": "unchanged", "two": "unchanged"}
-    assert actions(cli.json("apply")) == {"one": "unchanged", "two": "unchanged"}
-    declare(cli, one=one | {"context": 512})
-    assert actions(cli.json("apply", "--prune")) == {"one": "changed", "two": "removed"}
+        assert actions(cli.json("apply", file)) == {"one": "unchanged", "two": "unchanged"}
+    pinned = cli.profile("pinned", deployments={"one": one | {"context": 512}})
+    assert actions(cli.json("apply", pinned, "--prune")) == {"one": "changed", "two": "removed"}
     assert "Rome" in ask(f"http://127.0.0.1:{one['port']}")

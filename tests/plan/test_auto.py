@@ -36,7 +36,7 @@ def test_every_kind_of_model_gets_a_useful_context_and_a_margin(name):
         said = Said()
         choice = chosen(f"{name}.gguf", host, said=said)
         pools, moe = choice.assessment.pools, "experts" in choice.values
-        assert all(p.leaves_least_margin if moe else p.leaves_margin for p in pools), host
+        assert all(p.leaves(300 if moe else None) for p in pools), host
         assert explain.slot_context(choice) >= 8192 and said.steps[0].startswith("Context: ")
         assert choice.profile.cache_type_k == choice.profile.cache_type_v in (None, "q8_0")
         assert [w for w in said.warnings if "layers fit on the GPU" not in w] == []
@@ -239,12 +239,13 @@ def test_the_next_plan_allows_for_what_the_last_really_took(monkeypatch, tmp_pat
     assert chosen(DENSE, host).profile == first.profile
 
 
-def test_only_the_experts_of_a_profile_that_lets_us_choose_fill_a_card_beyond_the_margin():
+def test_only_experts_fill_a_card_beyond_the_margin():
     def spare(spec):
         return chosen(spec, machine((H100, 12_000))).assessment.pools[0].spare_mib
 
     fixed = f"{MOE} context=16k parallel=1 batch=4096 ubatch=4096 experts=auto"
     assert 300 <= spare(fixed) < 600 <= spare(f"{fixed} auto=false")
+    assert 2000 <= spare(f"{MOE} experts_margin=2000") < 2500
     assert spare(DENSE) >= 600
 
 

@@ -114,7 +114,8 @@ def test_every_key_changes_the_plan(tmp_path):
     }  # fmt: skip
     about_the_file = {"extends", "description", "deprecated", "gpu", "auto", "adjustable"}
     base = plan_for("m.gguf", overrides=["mmproj=p.gguf"], target="sm_86")
-    for key in Profile.model_fields.keys() - about_the_file:
+    needs_a_card = {"experts_margin"}
+    for key in Profile.model_fields.keys() - about_the_file - needs_a_card:
         overrides = ["mmproj=p.gguf", f"{key}={values.get(key, 1)}"]
         assert plan_for("m.gguf", overrides=overrides, target="sm_86") != base, key
 

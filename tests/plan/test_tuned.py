@@ -16,7 +16,7 @@ from llamadeploy.plan.plan import Device
         ("llama3-8b.gguf", "b12651"),
         ("llama3-8b.gguf", "b9222"),  # which is not given all that was chosen
         ("qwen3.6-35b-a3b.gguf use=agent", "b12651"),
-        pytest.param(QWEN, "b12651", marks=pytest.mark.slow),
+        (QWEN, "b12651"),
         pytest.param(f"{QWEN} use=agent", "b12651", marks=pytest.mark.slow),
         pytest.param(GEMMA, "b12651", marks=pytest.mark.slow),
     ],

@@ -498,15 +498,17 @@ def test_a_running_container_is_read_with_its_mounts_and_ports(through_a_script)
 
 
 @pytest.mark.slow
-def test_the_printed_command_serves_every_model_and_ollamas_file_serves_in_place(cli):
+def test_the_printed_file_serves_every_model_and_ollamas_file_serves_in_place(cli):
     cli.env["OLLAMA_MODELS"] = str(store := cli.folder / "store")
     blob = hold(store, "toy/1", model=faults.toy().read_bytes())["model"]
     small = "-c 256 -np 1 -t 1"
     models = {name: {"cmd": f"llama-server -m {blob} {small}", "ttl": 60} for name in ("a", "b")}
     cli.profile("swap", models=models)
-    printed = shlex.split(cli("profiles", "import", "swap.yaml").stdout)
-    options = ["--server-bin", llama.november(), "--cpu", "--port", free_port()]
-    options += ["--set", f"probes={json.dumps([shapes.PROBE])}"]
-    assert [model["name"] for model in cli.json(*printed[1:], *options)["served"]] == ["a", "b"]
+    (entry,) = cli.json("profiles", "import", "swap.yaml")["deployments"].values()
+    here = {"server_bin": llama.november(), "cpu": True, "port": free_port()}
+    cli.profile("llamadeploy", deployments={"default": entry | here | {"probes": [shapes.PROBE]}})
+    cli("apply")
+    assert [model["name"] for model in cli.json("status")["served"]] == ["a", "b"]
+    options = ["--set", f"probes={json.dumps([shapes.PROBE])}"]
     assert cli.json("up", "ollama://toy:1", "--set", "threads=1", *options)["profile"] == "toy:1"
     assert str(blob) in json.dumps(cli.state())

@@ -176,6 +176,8 @@ class Profile(_Section):
     """Layers on the GPU. Left out, as many as fit go there."""
     experts: Experts | None = None
     """Where MoE experts go: `auto` fills the GPU; a number keeps that many layers' on the CPU."""
+    experts_margin: Count | None = None
+    """MiB that `experts: auto` leaves free on a card. Default: 300, or more with `auto: false`."""
     expert_cache: Count | None = None
     """MiB of GPU memory for the most used of the experts that are kept in RAM."""
     split_mode: SplitMode | None = None

@@ -14,6 +14,7 @@ from llamadeploy.ops.tune.tunables import Values, as_overrides
 from llamadeploy.plan.auto.choose import Choice
 from llamadeploy.plan.dialect import Dialect
 from llamadeploy.plan.memory.arguments import threads_by_variable
+from llamadeploy.plan.memory.placement import experts_margin
 from llamadeploy.plan.plan import Plan
 from llamadeploy.profile import catalog, loader
 from llamadeploy.profile.loader import Loaded
@@ -49,6 +50,8 @@ def pinned(choice: Choice, dialect: Dialect) -> Values:
     wanted, spelt = choice.profile, choice.profile_for(dialect)
     known = (key for key in choice.values if getattr(spelt, key) == getattr(wanted, key))
     pins = {"auto": False, **{key: choice.values[key] for key in known}}
+    if choice.assessment and choice.assessment.cpu_expert_layers is not None:
+        pins["experts_margin"] = experts_margin(wanted)
     threads = threads_by_variable(wanted) or ""
     return pins | {"threads": int(threads)} if threads.isdecimal() and int(threads) else pins
 

@@ -94,7 +94,13 @@ class Request:
         profile = self.profile
         keys = [(getattr(profile, key), self.is_unset(key), self.is_wish(key)) for key in KEYS]
         with suppress(Unknown):
-            return keys, profile.auto, profile.purpose, read_arguments(profile)
+            return (
+                keys,
+                profile.auto,
+                profile.experts_margin,
+                profile.purpose,
+                read_arguments(profile),
+            )
         return ()
 
     def applied(self, values: Values) -> Profile:

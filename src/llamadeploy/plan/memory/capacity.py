@@ -11,7 +11,7 @@ UNCERTAINTY = 0.1  # this near to the capacity, on either side, an estimate deci
 # Left free on a GPU that we fill, for the estimate's error and for what other programs take later.
 _MARGIN_MIB, _MARGIN_SHARE = 512, 0.05
 # Experts may fill it further, as each layer that they leave in RAM costs 3% of a request's time.
-_LEAST_MARGIN_MIB = 300
+EXPERTS_MARGIN_MIB = 300
 
 # From best to worst. What is `over` is still tried; what is `refused` is not.
 Verdict = Literal["fits", "tight", "over", "refused"]
@@ -71,9 +71,11 @@ class Pool:
             return not self.on_gpu
         return with_margin(self.needed_mib, on_gpu=self.on_gpu) <= self.free_mib
 
-    @property
-    def leaves_least_margin(self) -> bool:
-        return self.leaves_margin or (self.on_gpu and (self.spare_mib or 0) >= _LEAST_MARGIN_MIB)
+    def leaves(self, mib: int | None) -> bool:
+        """Whether that much of a GPU stays free. None, and the RAM, go by the usual margin."""
+        if mib is None or not self.on_gpu:
+            return self.leaves_margin
+        return self.spare_mib is not None and self.spare_mib >= mib
 
     @property
     def verdict(self) -> Verdict:

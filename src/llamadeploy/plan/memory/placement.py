@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import accumulate
 
 from llamadeploy.plan.memory.arguments import Arguments, first_on_cpu, read_arguments
-from llamadeploy.plan.memory.capacity import Capacity, Card, Pool
+from llamadeploy.plan.memory.capacity import EXPERTS_MARGIN_MIB, Capacity, Card, Pool
 from llamadeploy.plan.memory.estimate import ModelSet, estimate, layer_mib
 from llamadeploy.profile.schema import Profile
 
@@ -18,11 +18,11 @@ def place_experts(profile: Profile, models: ModelSet, capacity: Capacity) -> int
     """
     if not (models.most_cpu_layers and capacity.cards):
         return None
+    margin = experts_margin(profile)
 
     def fits(cpu_layers: int) -> bool:
         arguments = read_arguments(placed(profile, cpu_layers, models, capacity))
-        pools = running_in(models, arguments, capacity)
-        return all(p.leaves_least_margin if profile.auto else p.leaves_margin for p in pools)
+        return all(pool.leaves(margin) for pool in running_in(models, arguments, capacity))
 
     if capacity.shared:  # the CPU's memory is the same, so moving experts there frees nothing
         count, enough = 0, fits(0)
@@ -30,6 +30,12 @@ def place_experts(profile: Profile, models: ModelSet, capacity: Capacity) -> int
         count = 0 if fits(0) else first_good(range(1, models.most_cpu_layers + 1), fits)
         enough = fits(count)
     return count if enough or read_arguments(profile).context is not None else None
+
+
+def experts_margin(profile: Profile) -> int | None:
+    if profile.experts_margin is None and profile.auto:
+        return EXPERTS_MARGIN_MIB
+    return profile.experts_margin
 
 
 def running_in(models: ModelSet, arguments: Arguments, capacity: Capacity) -> list[Pool]:
