@@ -172,7 +172,7 @@ def test_a_file_is_one_compose_file_for_a_machine_that_is_out_of_sight(cli):
 
 def test_rendered_entries_leave_room_for_each_other(cli, monkeypatch):
     host = replace(planning.machine(12288), driver="580.1")
-    for module in ("host.detect", "deploy.local.prepare.dry_run"):
+    for module in ("host.detect", "deploy.local.prepare.steps"):
         monkeypatch.setattr(f"llamadeploy.{module}.detect", lambda: host)
     model = shapes.write(cli.folder / "model.gguf", "qwen3-30b-a3b")
     file = deployments(cli, a={"model": model, "port": 8001}, b={"model": model, "port": 8002})

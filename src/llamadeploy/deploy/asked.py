@@ -2,17 +2,15 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from llamadeploy.deploy.options import TLS, layered
 from llamadeploy.deploy.state.inputs import Inputs, ModelInputs, stamp
 from llamadeploy.deploy.state.records import Release
 from llamadeploy.plan.plan import Plan
+from llamadeploy.profile.file_keys import Values
 from llamadeploy.profile.loader import Loaded
 from llamadeploy.settings import LOOPBACK, Choices, ClusterChoices, Settings
 from llamadeploy.support import paths
-
-Values = dict[str, Any]
 
 # The settings that make another server. The rest say only how a change is carried out.
 SHAPING = {*Choices.model_fields, *ClusterChoices.model_fields, "registry"} - {"overlap"}
@@ -83,7 +81,7 @@ def tidied(*layers: Values) -> Values:
     merged = layered(*layers)
     needless = {key for key in _OFF_BY_DEFAULT if not merged.get(key)}
     needless |= {"gateway"} if any(map(merged.get, TLS)) else set()
-    defaults = {"runtime": "auto", "bind": LOOPBACK, "name": merged.get("name")}
+    defaults = {"runtime": "auto", "bind": LOOPBACK}
     return {k: v for k, v in merged.items() if k not in needless and v != defaults.get(k)}
 
 

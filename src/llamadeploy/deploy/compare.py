@@ -6,7 +6,6 @@ from typing import Any
 
 from llamadeploy.deploy.asked import (
     SHAPING,
-    Values,
     build_pin,
     dotted,
     settings_of,
@@ -20,6 +19,7 @@ from llamadeploy.deploy.state.inputs import Inputs
 from llamadeploy.deploy.state.records import Release
 from llamadeploy.plan.plan import Plan
 from llamadeploy.profile import file_keys
+from llamadeploy.profile.file_keys import Values
 from llamadeploy.profile.secrets import is_secret, without_secrets
 from llamadeploy.report import Reporter
 from llamadeploy.settings import Settings

@@ -13,6 +13,7 @@ from llamadeploy.deploy.backend import AnyBackend, Backend, ChangeT
 from llamadeploy.deploy.choose_backend import backend_for, forget_others
 from llamadeploy.deploy.results import Preview, Status
 from llamadeploy.deploy.state.inputs import Inputs
+from llamadeploy.deploy.state.records import ReleaseT
 from llamadeploy.errors import Failure
 from llamadeploy.profile.loader import Loaded, load_and_report
 from llamadeploy.report import SILENT, Reporter
@@ -60,12 +61,12 @@ def switch(
 def restart(settings: Settings | None = None, reporter: Reporter = SILENT) -> Status:
     """Start the deployment again just as it was, even after `down`, and prove it."""
     backend = backend_for(settings, reporter)
-    change_again(backend)  # first, so that a mistyped name leaves no folder behind
+    _last_release(backend)  # first, so that a mistyped name leaves no folder behind
     with transaction.locked(backend):
-        current = backend.deployment.read().current
+        current = _last_release(backend)
         weights = {str(weight.path) for weight in current.plan.weights}
         inputs = current.inputs and current.inputs.restamped(weights)
-        transaction.replace(backend, change_again(backend), inputs)
+        transaction.replace(backend, backend.go_back(current, current), inputs)
         transaction.start_at_boot(backend, inputs)
         return backend.status()
 
@@ -157,7 +158,8 @@ def preview_up(
 def preview_restart(settings: Settings) -> Preview:
     """Say what `restart` would do."""
     backend = backend_for(settings)
-    return backend.describe(change_again(backend))
+    current = _last_release(backend)
+    return backend.describe(backend.go_back(current, current))
 
 
 def preview_rollback(settings: Settings) -> Preview:
@@ -187,13 +189,6 @@ def compared(backend: AnyBackend, preview: Preview, inputs: Inputs) -> Preview:
     return replace(preview, differences=compare.differences(serving, inputs, plan, settings))
 
 
-def change_again(backend: Backend[Any, ChangeT]) -> ChangeT:
-    """The change that a restart makes."""
-    if not (current := backend.deployment.read().current):
-        raise backend.deployment.not_running()
-    return backend.go_back(current, current)
-
-
 def change_back(backend: Backend[Any, ChangeT]) -> ChangeT:
     """The change that a rollback makes."""
     state = backend.deployment.read()
@@ -201,6 +196,14 @@ def change_back(backend: Backend[Any, ChangeT]) -> ChangeT:
         message = f"The deployment `{backend.deployment.name}` has nothing earlier to go back to."
         raise Failure("nothing-to-roll-back", message, "Use `llamadeploy switch PROFILE`.")
     return backend.go_back(state.previous, state.current)
+
+
+def _last_release(backend: Backend[ReleaseT, Any]) -> ReleaseT:
+    """The one that serves, or that did before a `down`."""
+    current: ReleaseT | None = backend.deployment.read().current
+    if not current:
+        raise backend.deployment.not_running()
+    return current
 
 
 def _stop(backend: AnyBackend, force: bool) -> None:

@@ -22,6 +22,7 @@ _WITHDRAWS = {
     "tls": ("tls_cert", "tls_key"),
 }
 TLS = ("tls", "tls_names", "tls_cert", "tls_key")
+NAME_A_BUILD = frozenset({"image", "server_bin", "llama_ref"})
 
 
 def layered(*layers: dict[str, Any]) -> dict[str, Any]:

@@ -83,6 +83,11 @@ class Release(Frozen):
         def plan(self) -> Plan: ...
 
     @property
+    def file(self) -> str | None:
+        """The file of deployments that it belongs to."""
+        return self.inputs.file if self.inputs else None
+
+    @property
     def kept_options(self) -> dict[str, Any]:
         """The settings that stay with the deployment until `down`, as JSON would hold them."""
         return {}

@@ -2,15 +2,16 @@
 
 import shlex
 from pathlib import Path
-from typing import Any
 
 from llamadeploy.deploy import asked, listing
 from llamadeploy.deploy.choose_backend import backend_for
+from llamadeploy.deploy.options import NAME_A_BUILD
 from llamadeploy.deploy.state.inputs import ModelInputs
 from llamadeploy.deploy.state.records import Release
 from llamadeploy.plan.plan import Plan
 from llamadeploy.profile import file_keys
 from llamadeploy.profile.deployments import write
+from llamadeploy.profile.file_keys import Values
 from llamadeploy.profile.imports import command
 from llamadeploy.profile.secrets import without_secrets
 from llamadeploy.report import Prefixed, Reporter
@@ -18,9 +19,6 @@ from llamadeploy.settings import LOOPBACK
 from llamadeploy.support import paths
 from llamadeploy.weights import ollama
 
-Values = dict[str, Any]
-
-_NAME_A_BUILD = {"image", "server_bin", "llama_ref"}
 _CACHES = {"cache_ram", "context_checkpoints"}
 _PROFILES_SETTINGS = ("port", "bind", "image", "llama_ref")
 
@@ -46,7 +44,7 @@ def _entry(release: Release, reporter: Reporter) -> Values:
     settings = asked.settings_of(release) | {"port": plan.endpoint.port}
     if settings.get("runtime") not in paths.other_backends() and plan.endpoint.bind != LOOPBACK:
         settings["bind"] = plan.endpoint.bind
-    if not any(_NAME_A_BUILD & keys.keys() for keys in (settings, *(m.values for m in recorded))):
+    if not any(NAME_A_BUILD & keys.keys() for keys in (settings, *(m.values for m in recorded))):
         settings |= asked.build_pin(release)
     if plan.models:
         settings["models_max"] = plan.models_max

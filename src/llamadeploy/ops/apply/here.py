@@ -74,7 +74,7 @@ class Here:
             else:
                 pruned[name] = self._attempt(name, partial(self._remove, name))
         for step in self.steps:
-            was = step.serving.inputs.file if step.serving and step.serving.inputs else None
+            was = step.serving.file if step.serving else None
             if was not in (None, self._file):
                 self._reporter.warn(f"`{step.name}` was made by {was}, and is now this file's.")
             take = partial(step.take, self._reporter, force=self._options.force)
@@ -126,12 +126,7 @@ class Here:
                 if name not in listed:  # or else its entry fails
                     self._reporter.warn(f"`{name}` is left alone. {as_failure(error).in_words}")
                 continue
-            if (
-                release
-                and release.inputs
-                and release.inputs.file == self._file
-                and name not in listed
-            ):
+            if release and release.file == self._file and name not in listed:
                 yield name, release.plan
 
 

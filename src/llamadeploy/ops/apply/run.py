@@ -54,9 +54,10 @@ class Application:
         self._removed: list[Outcome] = []
 
     def check(self) -> list[Outcome]:
-        """What would be done, with `removed` for all that could be pruned. It touches nothing.
+        """What would be done, with `removed` for all that could be pruned.
 
         A fault in the file is raised. One that concerns a single entry is that entry's outcome.
+        Unless this is a dry run, a switch that was cut off is undone first.
         """
         found = [outcome for each in self._machines.values() for outcome in each.check()]
         self._removed = [each for each in found if each.action == "removed" and self._prune]

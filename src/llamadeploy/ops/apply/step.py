@@ -1,6 +1,7 @@
 """One entry, with what its dry run showed. It goes through the same functions as `up` does."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from llamadeploy.deploy import lifecycle, router_lifecycle
@@ -50,7 +51,7 @@ class Step:
     def plan(self) -> Plan:
         return self.preview.plan
 
-    @property
+    @cached_property
     def is_local(self) -> bool:
         return choose(self.entry.settings, fresh=True) == LOCAL
 

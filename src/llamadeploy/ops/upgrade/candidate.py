@@ -9,6 +9,7 @@ from llamadeploy.deploy.local.prepare import architectures, preflight
 from llamadeploy.deploy.local.prepare.obtain_server import ServerFinder
 from llamadeploy.deploy.local.prepare.options import resolve
 from llamadeploy.deploy.local.state import LocalRelease
+from llamadeploy.deploy.options import NAME_A_BUILD
 from llamadeploy.errors import InvalidInput
 from llamadeploy.host.detect import detect
 from llamadeploy.image import targets
@@ -21,7 +22,6 @@ from llamadeploy.report import Reporter
 from llamadeploy.settings import DEFAULT_LLAMA_REF, Choices
 from llamadeploy.weights.store import Located
 
-_NAME_A_BUILD = ("image", "server_bin", "llama_ref")
 _Get = Callable[[ServerFinder, RuntimeName, Reporter], Server]
 
 
@@ -35,7 +35,7 @@ class Candidate:
 def find(context: Context, serving: LocalRelease, get: _Get = ServerFinder.obtain) -> Candidate:
     """The build that the settings name, or else the default. `get` fetches it, or only looks."""
     plan, runtime = serving.plan, serving.plan.server.runtime
-    unpinned = serving.options.model_copy(update=dict.fromkeys(_NAME_A_BUILD))
+    unpinned = serving.options.model_copy(update=dict.fromkeys(NAME_A_BUILD))
     last = serving.model_copy(update={"options": unpinned})
     resolved = resolve(context.settings, Profile(model="/none.gguf"), last, switch=True)
     choices = resolved.choices

@@ -14,12 +14,12 @@ from llamadeploy.deploy.local.prepare.options import endpoint_for, resolve
 from llamadeploy.deploy.local.prepare.steps import (
     CheckedProfile,
     Setup,
+    host_for,
     mended_template,
     resolve_setup,
 )
 from llamadeploy.deploy.results import Preview, Row
 from llamadeploy.errors import Failure
-from llamadeploy.host.detect import detect
 from llamadeploy.host.facts import Host
 from llamadeploy.image import targets
 from llamadeploy.plan import dialect
@@ -83,8 +83,7 @@ def assume_setup(
 ) -> Setup:
     """Like `choose_setup`, but it checks nothing, and a `target` may be another machine's."""
     deployment, settings, reporter = context.deployment, context.settings, context.reporter
-    declared = settings.declared
-    host = host or replace(detect(), allowance=declared.allowance if declared else None)
+    host = host or host_for(settings)
     if settings.runtime in paths.other_backends():  # the caller has said which runtime it means
         settings = settings.model_copy(update={"runtime": None})
     last = None if settings.target else deployment.read().serving
@@ -143,10 +142,10 @@ def assume_plan(
     server = server or setup.finder.assume(setup.runtime, look_around=look_around)
     site = setup.site(context, server, weights)
     template = mended_template(context, choice, write=write)
-    checked = CheckedProfile(loaded.name, choice, (), site, dialect.ANY, template)
-    runtime, sketch = deployment.runtime(server.runtime), checked.plan_with(weights)
-    flags = preflight.assume_dialect(runtime, sketch, setup.finder.ref, reporter)
-    return replace(checked, dialect=flags).plan_with(weights)
+    checked = CheckedProfile(loaded.name, choice, located, site, dialect.ANY, template)
+    runtime = deployment.runtime(server.runtime)
+    flags = preflight.assume_dialect(runtime, checked.sketch(), setup.finder.ref, reporter)
+    return replace(checked, dialect=flags).sketch()
 
 
 def assume_model(

@@ -34,7 +34,7 @@ from llamadeploy.profile.audit import require_files
 from llamadeploy.profile.loader import Loaded
 from llamadeploy.profile.schema import Profile
 from llamadeploy.report import Reporter
-from llamadeploy.settings import Choices
+from llamadeploy.settings import Choices, Settings
 from llamadeploy.weights import store
 from llamadeploy.weights.weight import Weight
 
@@ -81,17 +81,17 @@ class CheckedProfile:
     template: Path | None = None  # our own copy of its chat template
 
     def sketch(self) -> Plan:
-        return self.plan_with([item.weight for item in self.located])
+        return self._plan([item.weight for item in self.located])
 
     def fetch(self, reporter: Reporter) -> Plan:
-        return self.plan_with(store.fetch(self.located, reporter))
+        return self._plan(store.fetch(self.located, reporter))
 
     def smaller(self, cause: str, share: float) -> "CheckedProfile":
         """What to try after it ran out of memory, within a share of what it was to take."""
         choice = smaller(self.choice, on_gpu=cause == causes.VRAM_OOM, share=share)
         return replace(self, choice=choice)
 
-    def plan_with(self, weights: Sequence[Weight]) -> Plan:
+    def _plan(self, weights: Sequence[Weight]) -> Plan:
         profile = self.choice.profile_for(self.dialect)
         if self.template:
             profile = profile.model_copy(update={"chat_template_file": self.template})
@@ -123,8 +123,7 @@ def choose_setup(
 ) -> Setup:
     """Choose and check the device, the runtime and the address."""
     deployment, settings, reporter = context.deployment, context.settings, context.reporter
-    declared = settings.declared
-    host = replace(detect(), allowance=declared.allowance if declared else None)
+    host = host_for(settings)
     require_files(profile)
     serving = deployment.read().serving
     gpu = devices.wants_gpu(choices, profile, host, serving.plan.device if serving else None)
@@ -147,7 +146,7 @@ def choose_setup(
         choices = network.choose(choices, deployment.engine, host, reporter)
     in_front = gateway.describe(choices, settings, deployment, held_gateway)
     endpoint = endpoint_for(choices, deployment, in_front)
-    require_port(endpoint, deployment, declared.leaving if declared else ())
+    require_port(endpoint, deployment, settings.declared.leaving if settings.declared else ())
     finder = ServerFinder(
         choices,
         target,
@@ -158,6 +157,11 @@ def choose_setup(
         stay=switch and bool(serving),
     )
     return Setup(runtime, device, endpoint, finder)
+
+
+def host_for(settings: Settings) -> Host:
+    """This machine, with the allowance of an entry that shares it."""
+    return replace(detect(), allowance=settings.declared.allowance if settings.declared else None)
 
 
 def fit_and_check(context: Context, loaded: Loaded, setup: Setup, *, force: bool) -> CheckedProfile:
